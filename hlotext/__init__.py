@@ -1,0 +1,1 @@
+"""A compiler and workbench for XLA's textual HLO."""

@@ -1,0 +1,1 @@
+"""The devices that run a module, and what they share."""

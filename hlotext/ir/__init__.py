@@ -1,0 +1,1 @@
+"""The data model of HLO. It imports nothing from the rest of the package."""

@@ -1,0 +1,149 @@
+"""Instructions, computations and modules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+
+from hlotext.ir import ops
+from hlotext.ir.dtypes import DType
+from hlotext.ir.errors import Span
+from hlotext.ir.shapes import AnyShape, Shape
+
+NO_ANNOTATIONS: Mapping[str, str] = MappingProxyType({})
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Instruction:
+    name: str
+    """Without `%`. Passes may repeat a name: the printer makes names unique."""
+    shape: AnyShape
+    op: ops.Op
+    operands: tuple[Instruction, ...] = ()
+    annotations: Mapping[str, str] = field(default_factory=lambda: NO_ANNOTATIONS)
+    """The attributes that any op takes (metadata, sharding, backend_config, ...), as written.
+
+    Instructions share these mappings: replace one, never change it.
+    """
+    span: Span | None = None
+    """Where the user wrote this instruction, or the one that it was made from."""
+    control_predecessors: tuple[Instruction, ...] = ()
+
+    @property
+    def opcode(self) -> str:
+        return self.op.opcode
+
+    @property
+    def array(self) -> Shape:
+        """The shape, for a caller who knows that it is no tuple."""
+        assert isinstance(self.shape, Shape), f"{self.name} is a tuple"
+        return self.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.array.dtype
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        return self.array.dims
+
+    def __repr__(self) -> str:
+        operands = ", ".join(operand.name for operand in self.operands)
+        return f"<{self.name} = {self.shape} {self.opcode}({operands})>"
+
+
+@dataclass(eq=False, repr=False)
+class Computation:
+    name: str
+    instructions: list[Instruction]
+    """Each comes after its operands."""
+    root: Instruction
+    execution_thread: str | None = None
+    span: Span | None = None
+
+    @property
+    def parameters(self) -> list[Instruction]:
+        numbered = {i.op.number: i for i in self.instructions if isinstance(i.op, ops.Parameter)}
+        return [numbered[number] for number in sorted(numbered)]
+
+    def users(self) -> dict[Instruction, list[Instruction]]:
+        """Each instruction's distinct users, in order, as of now."""
+        users: dict[Instruction, list[Instruction]] = {i: [] for i in self.instructions}
+        for instruction in self.instructions:
+            for operand in dict.fromkeys(instruction.operands):
+                users[operand].append(instruction)
+        return users
+
+    def callees(self) -> Iterator[Computation]:
+        for instruction in self.instructions:
+            if instruction.op.callee_fields:
+                yield from instruction.op.callees
+
+    def clone(self) -> Computation:
+        """A copy with instructions of its own, which call the same computations."""
+        copies: dict[Instruction, Instruction] = {}
+        for old in self.instructions:
+            operands = tuple([copies[operand] for operand in old.operands])
+            after = tuple([copies[other] for other in old.control_predecessors])
+            copies[old] = Instruction(
+                old.name, old.shape, old.op, operands, old.annotations, old.span, after
+            )
+        instructions = list(copies.values())
+        return Computation(
+            self.name, instructions, copies[self.root], self.execution_thread, self.span
+        )
+
+    def __repr__(self) -> str:
+        return f"<computation {self.name}>"
+
+
+@dataclass(eq=False, repr=False)
+class Module:
+    name: str
+    entry: Computation
+    attributes: dict[str, str] = field(default_factory=dict)
+    """The header's `key=value` pairs, as written."""
+    source_tables: str = ""
+    """FileNames, FunctionNames, FileLocations and StackFrames, as text."""
+    declared: list[Computation] = field(default_factory=list)
+    """The computations of the text in its order, called or not. Dead code elimination clears it."""
+
+    @property
+    def computations(self) -> list[Computation]:
+        """Every computation, each after those that it calls."""
+        return callees_first([*self.declared, self.entry])
+
+    def clone(self) -> Module:
+        copies: dict[Computation, Computation] = {}
+        for computation in self.computations:
+            copies[computation] = copy = computation.clone()
+            for instruction in copy.instructions:
+                if instruction.op.callee_fields:
+                    instruction.op = instruction.op.map_callees(copies.__getitem__)
+        declared = [copies[computation] for computation in self.declared]
+        attributes = dict(self.attributes)
+        return Module(self.name, copies[self.entry], attributes, self.source_tables, declared)
+
+    def __str__(self) -> str:
+        from hlotext.syntax.printer import print_module  # The printer imports this file.
+
+        return print_module(self)
+
+    def __repr__(self) -> str:
+        return f"<module {self.name}>"
+
+
+def callees_first(roots: Sequence[Computation]) -> list[Computation]:
+    """The roots and all that they call, each after its callees."""
+    done: dict[Computation, None] = {}
+    stack = [(root, root.callees()) for root in reversed(roots)]
+    while stack:
+        computation, callees = stack[-1]
+        waiting = None if computation in done else next((c for c in callees if c not in done), None)
+        if waiting is None:
+            done[computation] = None
+            stack.pop()
+        else:
+            stack.append((waiting, waiting.callees()))
+    return list(done)

@@ -1,0 +1,86 @@
+"""Shapes of arrays and tuples."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from hlotext.ir.dtypes import DType
+
+UNBOUNDED = -1
+"""The size of a dimension that is written `?`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    minor_to_major: tuple[int, ...]
+    details: str = ""
+    """What follows the colon (tiles, memory space and so on), as written."""
+
+    def __str__(self) -> str:
+        order = ",".join(map(str, self.minor_to_major))
+        return f"{{{order}:{self.details}}}" if self.details else f"{{{order}}}"
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """An array, or a token. Equality and str() leave the layout out."""
+
+    dtype: DType
+    dims: tuple[int, ...] = ()
+    dynamic: frozenset[int] = frozenset()
+    """The axes whose entry in dims is a bound, or UNBOUNDED."""
+    layout: Layout | None = field(default=None, compare=False)
+    is_buffer: bool = False
+    """Written `b(f32[4])`."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.dims)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.dims)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.nbytes
+
+    def with_dtype(self, dtype: DType) -> Shape:
+        return Shape(dtype, self.dims, self.dynamic)
+
+    def with_dims(self, dims: Iterable[int]) -> Shape:
+        return Shape(self.dtype, tuple(dims))
+
+    def leaves(self) -> list[Shape]:
+        return [self]
+
+    def __str__(self) -> str:
+        text = f"{self.dtype}[{','.join(map(self._dimension_text, range(self.rank)))}]"
+        return f"b({text})" if self.is_buffer else text
+
+    def _dimension_text(self, axis: int) -> str:
+        size = self.dims[axis]
+        if axis not in self.dynamic:
+            return str(size)
+        return "?" if size == UNBOUNDED else f"<={size}"
+
+
+@dataclass(frozen=True, slots=True)
+class TupleShape:
+    elements: tuple[AnyShape, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in self.leaves())
+
+    def leaves(self) -> list[Shape]:
+        """The arrays and tokens inside, depth first."""
+        return [leaf for element in self.elements for leaf in element.leaves()]
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(str, self.elements))})"
+
+
+AnyShape = Shape | TupleShape
