@@ -51,3 +51,14 @@ class HloError(Exception):
 
 class ShapeError(HloError):
     """An op's shape rule refused its operands. The verifier adds the place."""
+
+    def __init__(
+        self,
+        message: str,
+        at: Span | None = None,
+        note: tuple[Span | None, str] | None = None,
+        operand: int | None = None,
+    ) -> None:
+        super().__init__(message, at, note)
+        self.operand = operand
+        """The number of the operand that is at fault, if one is."""

@@ -12,6 +12,13 @@ from hlotext.ir.shapes import AnyShape
 if TYPE_CHECKING:
     from hlotext.ir.module import Computation
 
+# A field's annotation tells the parser and the printer how its value is written. A plain `str`
+# stands in quotes.
+Word = str
+"""One of a few bare words, such as `LT` or `kLoop`."""
+Text = str
+"""A value that is kept as it was written."""
+
 
 class Trait(enum.Flag):
     NONE = 0
@@ -35,6 +42,33 @@ class Op:
     """The number of operands; None where it varies."""
     traits: ClassVar[Trait]
     callee_fields: ClassVar[tuple[str, ...]]
+    fields: ClassVar[dict[str, dataclasses.Field[Any]]] = {}
+
+    # These methods are written once here, and not generated for each of the 140 dataclasses,
+    # which would triple the time that the package takes to import.
+    def __init__(self, *args: Any, **named: Any) -> None:
+        values = self.__dict__
+        values.update(zip(self.fields, args, strict=False))
+        for name, field in self.fields.items():
+            if name not in values:
+                values[name] = value = named.pop(name, field.default)
+                if value is dataclasses.MISSING:
+                    raise TypeError(f"{type(self).__name__} needs {name}")
+        if named or len(args) > len(values):
+            raise TypeError(f"{type(self).__name__} takes only ({', '.join(self.fields)})")
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise dataclasses.FrozenInstanceError("an op cannot change: use replace()")
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (type(self) is type(other) and self.__dict__ == other.__dict__)
+
+    def __hash__(self) -> int:
+        return hash((self.opcode, *self.__dict__.values()))
+
+    def __repr__(self) -> str:
+        values = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({values})"
 
     def infer(self, operands: Sequence[AnyShape], stated: AnyShape | None) -> AnyShape:
         """The result's shape; raises ShapeError if the operands or attributes do not fit.
@@ -71,17 +105,23 @@ OpT = TypeVar("OpT", bound=Op)
 
 
 @dataclass_transform(frozen_default=True)
+def family(cls: type[OpT]) -> type[OpT]:
+    """Declare a base class whose fields several ops share."""
+    declared: Any = dataclasses.dataclass(init=False, repr=False, eq=False)(cls)
+    cls.fields = {field.name: field for field in dataclasses.fields(declared)}
+    cls.callee_fields = tuple(n for n, f in cls.fields.items() if "Computation" in str(f.type))
+    return cls
+
+
+@dataclass_transform(frozen_default=True)
 def op(
     opcode: str, arity: int | None = None, traits: Trait = Trait.NONE
 ) -> Callable[[type[OpT]], type[OpT]]:
     """Declare an op: the class becomes a frozen dataclass that the parser finds by opcode."""
 
     def declare(cls: type[OpT]) -> type[OpT]:
-        declared: Any = dataclasses.dataclass(frozen=True)(cls)
         cls.opcode, cls.arity, cls.traits = opcode, arity, traits
-        fields = dataclasses.fields(declared)
-        cls.callee_fields = tuple(f.name for f in fields if "Computation" in str(f.type))
         BY_OPCODE[opcode] = cls
-        return cls
+        return family(cls)
 
     return declare
