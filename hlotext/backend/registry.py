@@ -1,0 +1,64 @@
+"""Find a backend by the name of its device."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Protocol
+
+from hlotext.backend.executable import Executable, Options
+from hlotext.ir.errors import HloError
+from hlotext.ir.module import Module
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoints
+
+ENTRY_POINT_GROUP = "hlotext.backends"
+
+# The same as in pyproject.toml. Scanning the installed packages would slow every start,
+# and finds nothing in a checkout that is not installed.
+BUILT_IN = {
+    "cpu": "hlotext.backend.cpu:CpuBackend",
+    "gpu": "hlotext.backend.gpu:GpuBackend",
+    "gpu-sim": "hlotext.backend.gpu:SimulatorBackend",
+    "interpreter": "hlotext.backend.interpreter:InterpreterBackend",
+}
+
+
+class Backend(Protocol):
+    """A class that takes no arguments and has these methods.
+
+    It gets the verified module as the user wrote it, runs what passes it wants, and leaves the
+    module unchanged. It raises HloError for what it cannot do.
+    """
+
+    def compile(self, module: Module, options: Options) -> Executable: ...
+
+    def stage(self, module: Module, name: str, options: Options) -> str:
+        """The text of one step of the compilation. It needs no device to be present."""
+
+
+def find_backend(device: str) -> Backend:
+    name = device.replace("_", "-")
+    if name in BUILT_IN:
+        path, _, attribute = BUILT_IN[name].partition(":")
+        backend: Backend = getattr(importlib.import_module(path), attribute)()
+        return backend
+    for entry_point in _entry_points():
+        if entry_point.name.replace("_", "-") == name:
+            try:
+                backend = entry_point.load()()
+            except Exception as error:
+                message = f"the backend of device {device!r} ({entry_point.value}) failed to load"
+                raise HloError(f"{message}: {error}") from error
+            return backend
+    raise HloError(f"there is no device {device!r}; the devices are {', '.join(device_names())}")
+
+
+def device_names() -> list[str]:
+    return sorted({*BUILT_IN, *_entry_points().names})
+
+
+def _entry_points() -> EntryPoints:
+    from importlib.metadata import entry_points
+
+    return entry_points(group=ENTRY_POINT_GROUP)

@@ -1,0 +1,112 @@
+"""Questions that several passes ask about instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from hlotext.ir import ops
+from hlotext.ir.attributes import Array, Dims
+from hlotext.ir.module import Computation, Instruction
+from hlotext.ir.ops.base import BY_OPCODE, Trait
+from hlotext.ir.shapes import Shape
+
+
+def with_trait(trait: Trait) -> frozenset[type[ops.Op]]:
+    return frozenset(op for op in BY_OPCODE.values() if op.traits & trait)
+
+
+ALL_OPS = frozenset(BY_OPCODE.values())
+ELEMENTWISE = with_trait(Trait.ELEMENTWISE) - {ops.BitcastConvert, ops.Copy, ops.Map}
+COMMUTATIVE = with_trait(Trait.COMMUTATIVE)
+CONTROL_FLOW = frozenset({ops.While, ops.Conditional})
+_EFFECTS = with_trait(Trait.SIDE_EFFECT | Trait.COLLECTIVE)
+
+
+def is_elementwise(instruction: Instruction) -> bool:
+    if isinstance(instruction.op, ops.BitcastConvert):
+        return instruction.dims == instruction.operands[0].dims
+    return type(instruction.op) in ELEMENTWISE
+
+
+def constant_array(instruction: Instruction) -> Array | None:
+    """The data of an array constant; None for anything else, or where a dump left it out."""
+    if isinstance(instruction.op, ops.Constant):
+        value = instruction.op.literal.value
+        if isinstance(value, np.ndarray):
+            return value
+    return None
+
+
+def uniform_value(instruction: Instruction) -> int | float | complex | None:
+    """The value of a scalar constant, or of a broadcast of one."""
+    if isinstance(instruction.op, ops.Broadcast):
+        instruction = instruction.operands[0]
+    array = constant_array(instruction)
+    if array is None or array.size != 1:
+        return None
+    value: int | float | complex = array.item()
+    return value
+
+
+def integer_value(instruction: Instruction) -> int | None:
+    value = uniform_value(instruction)
+    return value if isinstance(value, int) else None
+
+
+def minor_to_major(shape: Shape) -> Dims:
+    return shape.layout.minor_to_major if shape.layout else tuple(reversed(range(shape.rank)))
+
+
+def other_axes(rank: int, *taken: Sequence[int]) -> Dims:
+    return tuple(axis for axis in range(rank) if not any(axis in axes for axes in taken))
+
+
+def inverse(permutation: Sequence[int]) -> Dims:
+    return tuple(sorted(range(len(permutation)), key=permutation.__getitem__))
+
+
+def replaced(values: Sequence[int], axis: int, value: int) -> Dims:
+    return (*values[:axis], value, *values[axis + 1 :])
+
+
+def has_dynamic_shapes(computation: Computation) -> bool:
+    return any(i.shape.dynamic for i in computation.instructions if type(i.shape) is Shape)
+
+
+def branches_of(op: ops.Conditional) -> list[Computation]:
+    """In the order of the operands that follow the selector."""
+    if op.true_computation and op.false_computation:
+        return [op.true_computation, op.false_computation]
+    return list(op.branch_computations or ())
+
+
+class Effects:
+    """Tells which instructions must run exactly as often, and in the order, that they are written.
+
+    Collectives count, because the other devices wait for them.
+    """
+
+    SUSPECTS = _EFFECTS | {op for op in ALL_OPS if op.callee_fields} | {ops.CustomCall}
+    """No other op has an effect: testing for these first saves a call."""
+
+    def __init__(self) -> None:
+        self._known: dict[Computation, bool] = {}
+
+    def of(self, instruction: Instruction) -> bool:
+        op = instruction.op
+        if type(op) in _EFFECTS:
+            return True
+        if isinstance(op, ops.CustomCall) and op.custom_call_has_side_effect:
+            return True
+        return bool(op.callee_fields) and self.within(op.callees)
+
+    def within(self, computations: Iterable[Computation]) -> bool:
+        return any(map(self._within, computations))
+
+    def _within(self, computation: Computation) -> bool:
+        if computation not in self._known:
+            suspects = [i for i in computation.instructions if type(i.op) in self.SUSPECTS]
+            self._known[computation] = any(map(self.of, suspects))
+        return self._known[computation]
