@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
+
+_EXCERPT_WIDTH = 120
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +36,21 @@ class Span(NamedTuple):
     def location(self) -> str:
         return f"{self.source.name}:{self.line}:{self.column}"
 
+    def excerpt(self) -> str:
+        """The source line, cut to a window where it is long, with a caret under the span."""
+        text = self.source.text
+        line_start = self.start - self.column + 1
+        line_end = text.find("\n", self.start)
+        line_end = len(text) if line_end < 0 else line_end
+        first = line_start
+        if min(self.end, line_end) - first > _EXCERPT_WIDTH:
+            first = max(first, self.start - _EXCERPT_WIDTH // 3)
+        last = min(line_end, first + _EXCERPT_WIDTH)
+        before, after = "..." * (first > line_start), "..." * (last < line_end)
+        shown = "".join(c if c.isprintable() else " " for c in text[first:last])
+        caret = "^" + "~" * (min(self.end, last) - self.start - 1)
+        return f"{before}{shown}{after}\n{' ' * (len(before) + self.start - first)}{caret}"
+
 
 class HloError(Exception):
     """Base of every error that input can cause."""
@@ -46,7 +64,13 @@ class HloError(Exception):
         self.note = note
 
     def __str__(self) -> str:
-        return f"{self.at.location}: error: {self.message}" if self.at else self.message
+        lines = [self.message]
+        if self.at:
+            lines = [f"{self.at.location}: error: {self.message}", self.at.excerpt()]
+        if self.note:
+            place, text = self.note
+            lines.append(f"{place.location}: note: {text}" if place else f"note: {text}")
+        return "\n".join(lines)
 
 
 class ShapeError(HloError):
@@ -62,3 +86,12 @@ class ShapeError(HloError):
         super().__init__(message, at, note)
         self.operand = operand
         """The number of the operand that is at fault, if one is."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about a word that may be misspelt."""
+    import difflib
+
+    alike = [choice for choice in choices if abs(len(choice) - len(word)) < 12][:20_000]
+    close = difflib.get_close_matches(word[:100], alike, n=1)
+    return f"; did you mean {close[0]}?" if close else ""

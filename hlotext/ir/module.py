@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 
 from hlotext.ir import ops
@@ -61,6 +61,8 @@ class Computation:
     root: Instruction
     execution_thread: str | None = None
     span: Span | None = None
+    is_sugar: bool = False
+    """Made up for an instruction such as `negate-start`, and printed in that form again."""
 
     @property
     def parameters(self) -> list[Instruction]:
@@ -89,10 +91,7 @@ class Computation:
             copies[old] = Instruction(
                 old.name, old.shape, old.op, operands, old.annotations, old.span, after
             )
-        instructions = list(copies.values())
-        return Computation(
-            self.name, instructions, copies[self.root], self.execution_thread, self.span
-        )
+        return replace(self, instructions=list(copies.values()), root=copies[self.root])
 
     def __repr__(self) -> str:
         return f"<computation {self.name}>"
@@ -108,6 +107,7 @@ class Module:
     """FileNames, FunctionNames, FileLocations and StackFrames, as text."""
     declared: list[Computation] = field(default_factory=list)
     """The computations of the text in its order, called or not. Dead code elimination clears it."""
+    attribute_spans: dict[str, Span] = field(default_factory=dict)
 
     @property
     def computations(self) -> list[Computation]:
@@ -123,7 +123,7 @@ class Module:
                     instruction.op = instruction.op.map_callees(copies.__getitem__)
         declared = [copies[computation] for computation in self.declared]
         attributes = dict(self.attributes)
-        return Module(self.name, copies[self.entry], attributes, self.source_tables, declared)
+        return replace(self, entry=copies[self.entry], attributes=attributes, declared=declared)
 
     def __str__(self) -> str:
         from hlotext.syntax.printer import print_module  # The printer imports this file.

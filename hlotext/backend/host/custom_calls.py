@@ -122,8 +122,8 @@ def _registered_function(instruction: Instruction, shapes: list[Shape]) -> HostF
     target = _target(instruction)
     function = _REGISTERED[target]
     keywords = {}
-    if _has_parameter(function, "backend_config"):
-        keywords["backend_config"] = _backend_config(instruction)
+    if isinstance(instruction.op, ops.CustomCall) and _has_parameter(function, "backend_config"):
+        keywords["backend_config"] = instruction.op.config
 
     def call(arguments: list[Array]) -> list[Array]:
         # Copies both ways: the function may change or keep what it gets and what it returns.
@@ -147,11 +147,3 @@ def _has_parameter(function: Callable[..., Any], name: str) -> bool:
         return name in inspect.signature(function).parameters
     except ValueError:  # Some built-in functions have no signature.
         return False
-
-
-def _backend_config(instruction: Instruction) -> str:
-    """A quoted value without its quotes and escapes, and a braced one as written."""
-    text = instruction.annotations.get("backend_config", "")
-    if text[:1] not in ("'", '"'):
-        return text
-    return text[1:-1].encode().decode("unicode_escape").encode("latin-1").decode(errors="replace")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from hlotext.ir import dtypes
+from hlotext.ir import dtypes, ops
 from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction
@@ -243,7 +243,8 @@ def _native_name(target: str) -> str:
 def _config(instruction: Instruction) -> Config:
     """The settings in `{uplo = 76 : ui8, left = true}`. A ui8 is one of LAPACK's letters."""
     config: Config = {}
-    for name, value, kind in _SETTING.findall(instruction.annotations.get("backend_config", "")):
+    assert isinstance(instruction.op, ops.CustomCall)
+    for name, value, kind in _SETTING.findall(instruction.op.config):
         if value in ("true", "false"):
             config[name] = value == "true"
         else:

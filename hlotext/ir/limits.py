@@ -1,0 +1,7 @@
+"""What hlotext refuses at once. Each is far above what a real module needs."""
+
+MAX_FILE_BYTES = 1 << 31
+MAX_RANK = 32
+MAX_NESTING = 64
+"""Of tuples, of operands written in place, and of computations that call each other."""
+MAX_ELEMENTS = 1 << 62
