@@ -1,4 +1,4 @@
 """A compiler and workbench for XLA's textual HLO."""
 
-from hlotext.api import load, parse
+from hlotext.api import compile, load, parse
 from hlotext.ir.errors import HloError

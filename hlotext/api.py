@@ -32,3 +32,13 @@ def module_from(source: Source, verify: bool = True) -> Module:
             verifier.verify(module)
             check_entry_layout(module)
     return module
+
+
+def compile(module: Module, device: str = "cpu") -> Executable:
+    from hlotext.backend.executable import Options
+    from hlotext.backend.registry import find_backend
+    from hlotext.backend.support import check_runnable
+
+    check_runnable(module)
+    with paused_collector():
+        return find_backend(device).compile(module, Options())

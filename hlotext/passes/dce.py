@@ -1,10 +1,9 @@
-"""Dead code elimination: instructions, computations and loop state that nothing needs."""
+"""Dead code elimination: instructions and computations that nothing needs."""
 
 from __future__ import annotations
 
 from hlotext.ir import ops
 from hlotext.ir.module import Computation, Module
-from hlotext.passes.loops.dead_state import remove_dead_state
 from hlotext.passes.queries import Effects
 
 _MAYBE_NEEDED = Effects.SUSPECTS | {ops.Parameter}
@@ -15,17 +14,8 @@ def eliminate_dead_code(module: Module) -> bool:
     effects = Effects()
     computations = module.computations
     changed = not set(declared) <= set(computations)
-    # Callers come first: a loop that loses state leaves dead state in the loops inside it.
-    waiting, seen = [module.entry], {module.entry}
-    while waiting:
-        computation = waiting.pop()
+    for computation in computations:
         changed |= remove_dead_instructions(computation, effects)
-        if remove_dead_state(computation, effects):
-            remove_dead_instructions(computation, effects)
-            changed = True
-        callees = [c for c in dict.fromkeys(computation.callees()) if c not in seen]
-        seen.update(callees)
-        waiting += callees
     return changed
 
 

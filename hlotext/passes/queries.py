@@ -8,7 +8,7 @@ import numpy as np
 
 from hlotext.ir import ops
 from hlotext.ir.attributes import Array, Dims
-from hlotext.ir.module import Computation, Instruction
+from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.ir.ops.base import BY_OPCODE, Trait
 from hlotext.ir.shapes import Shape
 
@@ -55,10 +55,6 @@ def integer_value(instruction: Instruction) -> int | None:
     return value if isinstance(value, int) else None
 
 
-def minor_to_major(shape: Shape) -> Dims:
-    return shape.layout.minor_to_major if shape.layout else tuple(reversed(range(shape.rank)))
-
-
 def other_axes(rank: int, *taken: Sequence[int]) -> Dims:
     return tuple(axis for axis in range(rank) if not any(axis in axes for axes in taken))
 
@@ -71,15 +67,29 @@ def replaced(values: Sequence[int], axis: int, value: int) -> Dims:
     return (*values[:axis], value, *values[axis + 1 :])
 
 
-def has_dynamic_shapes(computation: Computation) -> bool:
-    return any(i.shape.dynamic for i in computation.instructions if type(i.shape) is Shape)
+def has_dynamic_shapes(module: Module) -> bool:
+    for computation in module.computations:
+        for i in computation.instructions:
+            if i.shape.dynamic if type(i.shape) is Shape else _is_dynamic_source(i):
+                return True
+            if type(i.op) in (ops.SetDimensionSize, ops.DynamicReshape):
+                return True
+    return False
 
 
-def branches_of(op: ops.Conditional) -> list[Computation]:
-    """In the order of the operands that follow the selector."""
-    if op.true_computation and op.false_computation:
-        return [op.true_computation, op.false_computation]
-    return list(op.branch_computations or ())
+def _is_dynamic_source(i: Instruction) -> bool:
+    return not i.operands and any(leaf.dynamic for leaf in i.shape.leaves())
+
+
+def control_computations(module: Module) -> list[Computation]:
+    """The entry, and the bodies, conditions and branches below it, each before its callers."""
+    found = {module.entry}
+    computations = module.computations
+    for computation in reversed(computations):
+        if computation in found:
+            flow = [i for i in computation.instructions if type(i.op) in CONTROL_FLOW]
+            found.update(callee for instruction in flow for callee in instruction.op.callees)
+    return [computation for computation in computations if computation in found]
 
 
 class Effects:

@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 
 from hlotext.ir import ops
 from hlotext.ir.module import Computation, Instruction, Module
-from hlotext.ir.shapes import Shape
+from hlotext.ir.patterns import major_to_minor
 from hlotext.passes.emitter import Emitter
-from hlotext.passes.queries import minor_to_major
 
 Rule = Callable[["Rewriter", Instruction, Any], Instruction | None]
 """Takes the rewriter, an instruction and its op. Gives a replacement, or None to keep it."""
@@ -53,7 +52,7 @@ class Rewriter(Emitter):
 
     def __init__(self, computation: Computation, rules: RuleSet) -> None:
         super().__init__()
-        self.computation = computation
+        self._computation = computation
         self._rules = rules.by_op
         self._replaced: dict[Instruction, Instruction] = {}
         self._use_counts: Counter[Instruction] | None = None
@@ -61,7 +60,7 @@ class Rewriter(Emitter):
 
     def sweep(self) -> bool:
         replaced, rules, kept = self._replaced, self._rules, self.instructions
-        for instruction in self.computation.instructions:
+        for instruction in self._computation.instructions:
             if replaced:
                 for operand in instruction.operands:
                     if operand in replaced:
@@ -81,8 +80,8 @@ class Rewriter(Emitter):
                     continue
             kept.append(instruction)
         if replaced:
-            self.computation.instructions = kept
-            self.computation.root = replaced.get(self.computation.root, self.computation.root)
+            self._computation.instructions = kept
+            self._computation.root = replaced.get(self._computation.root, self._computation.root)
         return bool(replaced)
 
     def append(self, instruction: Instruction) -> Instruction:
@@ -98,19 +97,16 @@ class Rewriter(Emitter):
     def has_one_use(self, instruction: Instruction) -> bool:
         """An estimate, good for weighing profit: users that became dead may still count."""
         if self._use_counts is None:
-            uses = [o for user in self.computation.instructions for o in user.operands]
-            uses.append(self.computation.root)
+            uses = [o for user in self._computation.instructions for o in user.operands]
+            uses.append(self._computation.root)
             self._use_counts = Counter(self._replaced.get(use, use) for use in uses)
         return self._use_counts[instruction] <= 1
 
     def _apply_rules(self, instruction: Instruction) -> Instruction | None:
         for rule in self._rules[type(instruction.op)]:
             replacement = rule(self, instruction, instruction.op)
-            if replacement is None or replacement is instruction:
-                continue
-            if isinstance(instruction.shape, Shape) and replacement.dtype is not instruction.dtype:
-                return self.convert(replacement, instruction.dtype)  # Float types may be mixed.
-            return replacement
+            if replacement is not None and replacement is not instruction:
+                return replacement
         return None
 
     def _replace(self, old: Instruction, new: Instruction) -> None:
@@ -126,7 +122,7 @@ class Rewriter(Emitter):
 
     def _in_layout_of(self, old: Instruction, new: Instruction) -> Instruction:
         """A bitcast's value depends on its operand's layout, so that must outlive a rewrite."""
-        if minor_to_major(old.array) == minor_to_major(new.array):
+        if major_to_minor(old.array) == major_to_minor(new.array):
             return new
         self.instructions.append(Instruction("copy", old.shape, ops.Copy(), (new,), span=old.span))
         return self.instructions[-1]

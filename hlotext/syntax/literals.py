@@ -21,8 +21,13 @@ _FLOAT = re.compile(r"-?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|inf|
 _INTEGER = re.compile(r"-?[0-9]{1,20}")
 _FILLER = re.compile(r"[\s,]+")
 _ELIDED = re.compile(r"\{\s*\.\.\.\s*\}")
+_LARGEST_BARE_VALUE = 1 << 24
+"""XLA takes a value without braces as the first element of an array, and zeros for the rest."""
 _TRUTH = {"true": "1", "false": "0"}
-_MANTISSA_BITS = {dtypes.F16: 10, dtypes.BF16: 7, dtypes.F32: 23, dtypes.F64: 52, dtypes.F8E5M2: 2}
+_MANTISSA_BITS = {
+    **{dtypes.F16: 10, dtypes.BF16: 7, dtypes.F32: 23, dtypes.F64: 52},
+    **{dtypes.F8E5M2: 2, dtypes.F8E4M3: 3, dtypes.F8E3M4: 4},
+}
 """Of the types whose NaNs have a payload."""
 
 
@@ -37,6 +42,10 @@ def read_literal(text: str, shape: AnyShape) -> Literal:
         return Literal(None)
     element = _PAIR if shape.dtype.is_complex else _SCALAR
     words = element.findall(text)
+    if len(words) == 1 and "{" not in text and 0 < shape.size <= _LARGEST_BARE_VALUE:
+        array = np.zeros(shape.dims, shape.dtype.numpy)
+        array.flat[0] = _read_values(words, shape.dtype)[0]
+        return Literal(array)
     if len(words) != shape.size:
         each = ", each as (real, imaginary)" if shape.dtype.is_complex else ""
         raise HloError(f"{shape} needs {shape.size} values{each}, but has {len(words)}")

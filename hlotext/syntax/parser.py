@@ -138,9 +138,9 @@ class Parser:
         target, shape_node, call, attributes = node
         head = call.opcode if isinstance(call, LongCall) else call
         opcode = head.value if isinstance(call, LongCall) else head.value[0]
-        name, is_root = target.value if target else (opcode, False)
+        name, is_root = target.value if target else (f"{opcode}.anon", False)
         start = (target or head).start
-        span = Span(self.source, start, start + len(name))
+        span = Span(self.source, start, start + len(name if target else opcode))
         shape = None if shape_node is None else self.shape(shape_node)
         own, annotations, after = self._sort_attributes(opcode, attributes, scope)
         op: ops.Op
@@ -313,14 +313,14 @@ class Parser:
         return self._at(token, read_value, key, text, FORMS[form])
 
     def _callee(self, token: Token) -> Computation:
-        key, text = token.value
+        text = token.value[1]
         if not text.startswith("{"):
             return self._named_callee(text.removeprefix("%"), token)
         span = self._value_span(token)
         self._depth += 1
         if self._depth > MAX_NESTING:
             raise HloError(f"computations nest past the limit of {MAX_NESTING}", span)
-        computation = self._body(key, read_tree(span, "body"), span)
+        computation = self._body("_", read_tree(span, "body"), span)
         self._depth -= 1
         return computation
 

@@ -40,9 +40,16 @@ def host_function(instruction: Instruction, options: Options) -> HostFunction:
         return custom_call_function(instruction)
     if isinstance(op, ops.RngGetAndUpdateState):
         return random_state_function(op, instruction.array)
-    from hlotext.backend.collectives.operations import collective_function
+    return returning_results(host_function_into(instruction, options), instruction)
 
-    return collective_function(instruction, options.world)
+
+def returning_results(into: HostFunctionInto, instruction: Instruction) -> HostFunction:
+    def function(arguments: list[Array]) -> list[Array]:
+        results = [np.zeros(leaf.dims, leaf.dtype.numpy) for leaf in instruction.shape.leaves()]
+        into([np.asarray(x, order="C") for x in arguments], results)
+        return results
+
+    return function
 
 
 def host_function_into(instruction: Instruction, options: Options) -> HostFunctionInto:
@@ -51,9 +58,9 @@ def host_function_into(instruction: Instruction, options: Options) -> HostFuncti
     They are C-contiguous and overlap no argument. MPI writes straight into them.
     """
     if Trait.COLLECTIVE in instruction.op.traits:
-        from hlotext.backend.collectives.operations import collective_function_into
+        from hlotext.backend.collectives.operations import Exchange
 
-        return collective_function_into(instruction, options.world)
+        return Exchange(instruction, options.world)
     function = host_function(instruction, options)
 
     def into(arguments: list[Array], results: list[Array]) -> None:

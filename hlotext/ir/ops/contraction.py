@@ -106,8 +106,7 @@ class RaggedDot(Contraction):
         (ragged,) = self.lhs_ragged_dims
         batch, contracting = self.lhs_batch_dims, self.lhs_contracting_dims
         free = other_axes(lhs, batch, contracting)
-        order = batch + (contracting if ragged in contracting else free)
-        outer = [lhs.dims[axis] for axis in order[: order.index(ragged)]]
+        outer = [lhs.dims[axis] for axis in outer_axes(self, lhs.rank)]
         check_integer(sizes, "the group sizes", 2)
         if sizes.rank != 1:
             needed = sizes.with_dims([*outer, sizes.dims[-1] if sizes.rank else 1])
@@ -123,6 +122,15 @@ class RaggedDot(Contraction):
         if ragged in contracting:
             axes.insert(0, (sizes.dims[-1], False))
         return shape_of(_product_type(lhs, rhs, stated), axes)
+
+
+def outer_axes(op: RaggedDot, lhs_rank: int) -> Dims:
+    """The axes of lhs along which the group sizes may vary."""
+    (ragged,) = op.lhs_ragged_dims
+    batch, contracting = op.lhs_batch_dims, op.lhs_contracting_dims
+    free = tuple(axis for axis in range(lhs_rank) if axis not in batch + contracting)
+    order = batch + (contracting if ragged in contracting else free)
+    return order[: order.index(ragged)]
 
 
 @op("scaled-dot", 4)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from hlotext.ir.attributes import Dims, Padding, SliceRange
 from hlotext.ir.errors import ShapeError
 from hlotext.ir.ops.base import Op, op
@@ -136,6 +138,19 @@ class Reshape(Op):
         if self.inferred_dimension not in (None, -1):
             check_axes("inferred_dimension", [self.inferred_dimension or 0], result.rank, result)
         return result.with_dtype(x.dtype)
+
+
+def reshaped_axis(op: Reshape, x: Shape, result: Shape, axis: int) -> int:
+    """The axis of a reshape's result that shrinks when this dynamic axis of its operand does."""
+    before = math.prod(x.dims[:axis])
+    through = before * x.dims[axis]
+    overlapping = [
+        target
+        for target in range(result.rank)
+        if math.prod(result.dims[:target]) < through and math.prod(result.dims[: target + 1]) > before
+    ]
+    marked = [t for t in overlapping if t in result.dynamic or t == op.inferred_dimension]
+    return (marked or overlapping or sorted(result.dynamic) or [0])[0]
 
 
 @op("reverse", 1)

@@ -51,7 +51,7 @@ class TriangularSolve(Op):
     left_side: bool = False
     lower: bool = False
     unit_diagonal: bool = False
-    transpose_a: Word = "NO_TRANSPOSE"
+    transpose_a: Word | None = None
 
     def infer(self, operands: Shapes, stated: Stated) -> Shape:
         a, b = arrays(operands)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hlotext.ir import dtypes
-from hlotext.ir.attributes import Literal
+from hlotext.ir.attributes import Dims, Literal
 from hlotext.ir.errors import ShapeError
 from hlotext.ir.ops.base import Op, Trait, Word, op
 from hlotext.ir.ops.rules import (
@@ -104,6 +104,12 @@ class RngBitGenerator(Op):
         if bits.dtype.is_complex or bits.dtype.bits < 8:
             raise ShapeError(f"needs a real result type of 8 bits or more, but has {bits}")
         return TupleShape((state, bits))
+
+
+def threefry_pair_axis(dims: Dims) -> int:
+    """The axis along which the two 32-bit words of a Threefry block are neighbours."""
+    even = [axis for axis, size in enumerate(dims) if size % 2 == 0]
+    return even[0] if even else dims.index(max(dims))
 
 
 @op("rng-get-and-update-state", 0, Trait.SIDE_EFFECT)

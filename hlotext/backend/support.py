@@ -1,0 +1,75 @@
+"""Finds, before anything is compiled, all that keeps a module from running."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hlotext.backend.host.custom_calls import custom_call_problem
+from hlotext.ir import dtypes, ops
+from hlotext.ir.attributes import Literal
+from hlotext.ir.errors import HloError
+from hlotext.ir.module import Instruction, Module, callees_first
+from hlotext.ir.shapes import UNBOUNDED
+
+NEEDS_HOST_QUEUE = (ops.Infeed, ops.Outfeed, ops.Send, ops.SendDone, ops.Recv, ops.RecvDone)
+_MOST_LISTED = 20
+_SUSPECTS = {ops.Constant, ops.CustomCall, ops.Bitcast, ops.CollectivePermute, *NEEDS_HOST_QUEUE}
+_SUSPECTS.add(ops.CollectivePermuteStart)
+
+
+def check_runnable(module: Module) -> None:
+    found: dict[str, list[Instruction]] = {}
+    for instruction in _reached(module):
+        if problem := _problem(instruction):
+            found.setdefault(problem, []).append(instruction)
+    if not found:
+        return
+    (first, places), *others = found.items()
+    if not others and len(places) == 1:
+        raise HloError(f"{places[0].name} cannot run: {first}", places[0].span)
+    lines = [f"the module cannot run, for {len(found)} reason{'s' * bool(others)}:"]
+    for problem, instructions in found.items():
+        names = [_place(instruction) for instruction in instructions[:_MOST_LISTED]]
+        rest = len(instructions) - len(names)
+        lines += [f"  {problem}", f"    {', '.join(names)}" + f" and {rest} more" * bool(rest)]
+    raise HloError("\n".join(lines))
+
+
+def _place(instruction: Instruction) -> str:
+    span = instruction.span
+    return f"{instruction.name} ({span.source.name}:{span.line})" if span else instruction.name
+
+
+def _reached(module: Module) -> Iterator[Instruction]:
+    for computation in callees_first([module.entry]):
+        yield from computation.instructions
+
+
+def is_elided(literal: Literal) -> bool:
+    value = literal.value
+    return any(map(is_elided, value)) if isinstance(value, tuple) else value is None
+
+
+def _problem(instruction: Instruction) -> str | None:
+    for leaf in instruction.shape.leaves():
+        if leaf.dynamic and UNBOUNDED in leaf.dims:
+            return "a dimension is unbounded (?); give it a size, or a bound such as <=16"
+        if leaf.dtype is dtypes.OPAQUE or leaf.is_buffer:
+            return "opaque values and buffers have a meaning only inside a vendor's runtime"
+    op = instruction.op
+    if type(op) not in _SUSPECTS:
+        return None
+    if isinstance(op, ops.Constant) and is_elided(op.literal):
+        return (
+            "the dump left this constant's data out; dump again with --xla_dump_large_constants, "
+            "or pass --fill-constants to time the module on made-up values"
+        )
+    if isinstance(op, ops.CustomCall):
+        return custom_call_problem(instruction)
+    if isinstance(op, NEEDS_HOST_QUEUE):
+        return f"{op.opcode} needs a queue to a host program or to another device"
+    if isinstance(op, ops.Permute) and op.slice_sizes is not None:
+        return "the in-place form of collective-permute is not supported"
+    if isinstance(op, ops.Bitcast) and instruction.shape.nbytes != instruction.operands[0].shape.nbytes:
+        return "a bitcast of packed sub-byte elements to another width is not supported"
+    return None

@@ -1,0 +1,33 @@
+"""Facts about instructions that every way of running them must agree on."""
+
+from __future__ import annotations
+
+from hlotext.ir import ops
+from hlotext.ir.attributes import Dims
+from hlotext.ir.dtypes import C64, C128, F32, F64, DType
+from hlotext.ir.module import Computation, Instruction
+from hlotext.ir.shapes import Shape
+
+_ASSOCIATIVE = (ops.Add, ops.Multiply, ops.Maximum, ops.Minimum, ops.And, ops.Or, ops.Xor)
+
+
+def simple_reducer(computation: Computation) -> ops.Op | None:
+    """The op, if the computation is one associative op on its two parameters."""
+    root, parameters = computation.root, computation.parameters
+    is_simple = len(parameters) == 2 and set(root.operands) == set(parameters)
+    return root.op if is_simple and isinstance(root.op, _ASSOCIATIVE) else None
+
+
+def accumulation_type(product: Instruction) -> DType:
+    """The type in which a dot or a convolution multiplies and adds."""
+    types = [product.dtype, *(operand.dtype for operand in product.operands[:2])]
+    is_double = any(dtype.component is F64 for dtype in types)
+    if any(dtype.is_complex for dtype in types):
+        return C128 if is_double else C64
+    if any(dtype.is_float for dtype in types):
+        return F64 if is_double else F32
+    return product.dtype
+
+
+def major_to_minor(shape: Shape) -> Dims:
+    return shape.layout.minor_to_major[::-1] if shape.layout else tuple(range(shape.rank))

@@ -1,0 +1,155 @@
+"""Sorts along the last axis only, and on plain integers wherever the comparator allows it."""
+
+from __future__ import annotations
+
+import math
+
+from hlotext.backend.host.custom_calls import is_top_k
+from hlotext.ir import dtypes, ops
+from hlotext.ir.module import Computation, Instruction
+from hlotext.ir.shapes import Shape
+from hlotext.passes.emitter import Emitter, State, index_type
+from hlotext.passes.queries import inverse, other_axes
+from hlotext.passes.rewriter import Rewriter, RuleSet
+from hlotext.passes.vectorise import can_vectorise, vectorise
+
+rules = RuleSet()
+sort_on_keys = RuleSet()
+
+
+@rules.on(ops.CustomCall)
+def top_k_call(b: Rewriter, root: Instruction, op: ops.Op) -> Instruction | None:
+    """custom-call TopK => topk"""
+    if not is_top_k(root):
+        return None
+    return b.add(ops.Topk(root.shape.leaves()[0].dims[-1]), root.operands[0])
+
+
+@rules.on(ops.Topk)
+def top_k(b: Rewriter, root: Instruction, op: ops.Topk) -> Instruction:
+    """topk(x) => the start of sort(x, iota)"""
+    (x,) = root.operands
+    last = len(x.dims) - 1
+    test = ops.Compare("GT" if op.largest else "LT", "TOTALORDER" if x.dtype.is_float else None)
+    shapes = [Shape(x.dtype)] * 2 + [Shape(dtypes.S32)] * 2
+    less = b.computation("compare", shapes, lambda inner, p, q, *_: inner.add(test, p, q))
+    ordered = b.add(ops.Sort((last,), less, True), x, b.iota(dtypes.S32, x.dims, last))
+    return b.tuple([b.slice_axis(y, last, 0, op.k) for y in b.elements(ordered)])
+
+
+@rules.on(ops.Sort)
+def along_last_axis(b: Rewriter, root: Instruction, op: ops.Sort) -> Instruction | None:
+    """sort along any axis => transpose(sort(transpose(x)))"""
+    rank = len(root.operands[0].dims)
+    if op.dimensions == (rank - 1,):
+        return None
+    order = other_axes(rank, op.dimensions) + op.dimensions
+    rows = [b.transpose(x, order) for x in root.operands]
+    ordered = b.elements(b.add(op.replace(dimensions=(rank - 1,)), *rows))
+    return b.one_or_tuple(root.shape, [b.transpose(x, inverse(order)) for x in ordered])
+
+
+def is_plain_sort(sort: Instruction) -> bool:
+    """Whether this puts one array of u32 or u64 in ascending order."""
+    less = sort.op.callees[0]
+    return (
+        sort.shape in [Shape(dtype, sort.operands[0].dims) for dtype in (dtypes.U32, dtypes.U64)]
+        and less.root.op in (ops.Compare("LT"), ops.Compare("LT", "UNSIGNED"))
+        and list(less.root.operands) == less.parameters
+    )
+
+
+@sort_on_keys.on(ops.Sort)
+def packed_keys(b: Rewriter, root: Instruction, op: ops.Sort) -> Instruction | None:
+    """sort(xs) by key(left) < key(right) => gather(xs, sort(key << bits | iota) & mask)"""
+    test, dims, (axis,) = op.to_apply.root, root.operands[0].dims, op.dimensions
+    if is_plain_sort(root) or 0 in dims or not _compares_keys(op.to_apply):
+        return None
+    assert isinstance(test.op, ops.Compare)
+    key_bits, index_bits = test.operands[0].dtype.bits, (dims[axis] - 1).bit_length()
+    doubled = [x for x in root.operands for _ in range(2)]
+    key = _ordered_bits(b, vectorise(b, op.to_apply, doubled, test.operands[0]), test.op.type)
+    if (test.op.direction in ("GT", "GE")) != _reads_right(test.operands[0]):
+        key = b.add(ops.Not(), key)
+    if key_bits + index_bits > 64:
+        return None if len(root.operands) == 2 and _is_keyed(root) else _by_wide_key(b, root, key)
+    dtype = dtypes.U32 if key_bits + index_bits <= 32 else dtypes.U64
+    packed = b.either(b.shift_left(b.convert(key, dtype), index_bits), b.iota(dtype, dims, axis))
+    ordered = b.add(ops.Sort((axis,), _ascending(b, [dtype])), packed)
+    order = b.convert(b.both(ordered, (1 << index_bits) - 1), index_type(dims[axis]))
+    return b.one_or_tuple(root.shape, _permuted(b, root.operands, axis, order))
+
+
+def _is_keyed(sort: Instruction) -> bool:
+    test = sort.op.callees[0].root
+    return sort.operands[0].dtype is dtypes.U64 and all(not x.operands for x in test.operands)
+
+
+def _by_wide_key(b: Emitter, root: Instruction, key: Instruction) -> Instruction:
+    """A 64-bit key leaves no room for the index, but is still cheaper than the comparator."""
+    assert isinstance(root.op, ops.Sort)
+    (axis,) = root.op.dimensions
+    places = b.iota(index_type(key.dims[axis]), key.dims, axis)
+    key = b.convert(key, dtypes.U64)
+    ordered = b.add(ops.Sort((axis,), _ascending(b, [key.dtype, places.dtype]), True), key, places)
+    return b.one_or_tuple(root.shape, _permuted(b, root.operands, axis, b.element(ordered, 1)))
+
+
+def _ascending(b: Emitter, types: list[dtypes.DType]) -> Computation:
+    shapes = [Shape(dtype) for dtype in types for _ in range(2)]
+    return b.computation("less", shapes, lambda inner, x, y, *_: inner.compare("LT", x, y))
+
+
+def _permuted(b: Emitter, arrays: State, axis: int, order: Instruction) -> State:
+    return [
+        b.convert(order, x.dtype) if x.op == ops.Iota(axis) else b.take_along(x, axis, order)
+        for x in arrays
+    ]
+
+
+def _compares_keys(less: Computation) -> bool:
+    """Whether the root orders one function of the left elements and the same of the right ones."""
+    test = less.root
+    if not isinstance(test.op, ops.Compare) or test.op.direction in ("EQ", "NE"):
+        return False
+    dtype = test.operands[0].dtype
+    if dtype.is_complex or (dtype.is_float and dtype.bits < 16) or not can_vectorise(less):
+        return False
+    side, waiting, seen = _reads_right(test.operands[0]), [test.operands], set()
+    while waiting:
+        x, y = pair = waiting.pop()
+        if pair in seen:
+            continue
+        seen.add(pair)
+        if isinstance(x.op, ops.Parameter):
+            if x.op.number % 2 != side or y.op != ops.Parameter(x.op.number ^ 1):
+                return False
+        elif x.op != y.op or x.shape != y.shape or len(x.operands) != len(y.operands):
+            return False
+        waiting += zip(x.operands, y.operands, strict=True)
+    return True
+
+
+def _reads_right(key: Instruction) -> bool:
+    waiting, seen = [key], {key}
+    while waiting:
+        x = waiting.pop()
+        if isinstance(x.op, ops.Parameter):
+            return x.op.number % 2 == 1
+        waiting += [y for y in x.operands if y not in seen]
+        seen.update(x.operands)
+    return False
+
+
+def _ordered_bits(b: Emitter, key: Instruction, comparison: str | None) -> Instruction:
+    """An unsigned integer of the key's width, in the key's order."""
+    unsigned = dtypes.unsigned(key.dtype.bits)
+    sign = 1 << unsigned.bits - 1
+    if not key.dtype.is_float:
+        return b.xor(b.convert(key, unsigned), sign if key.dtype.is_signed else 0)
+    if comparison != "TOTALORDER":
+        # The zeros tie. The comparator leaves the place of NaN open, so it may go last.
+        key = b.select(b.compare("NE", key, 0), key, 0)
+        key = b.select(b.compare("EQ", key, key), key, math.nan)
+    bits = b.bitcast_convert(key, unsigned)
+    return b.select(b.compare("LT", bits, sign), b.either(bits, sign), b.add(ops.Not(), bits))

@@ -1,0 +1,166 @@
+"""The passes by name, and the order in which they run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from hlotext.ir import verifier
+from hlotext.ir.errors import HloError, suggestion
+from hlotext.ir.module import Module
+from hlotext.passes.algebra import simplify_algebra
+from hlotext.passes.call_inliner import inline_calls
+from hlotext.passes.constant_folding import fold_constants
+from hlotext.passes.cse import eliminate_common_subexpressions
+from hlotext.passes.dce import eliminate_dead_code
+from hlotext.passes.expand import layouts, loops, markers, numerical, random, sorts, windows
+from hlotext.passes.expand.collectives import expand_collectives
+from hlotext.passes.expand.empty import remove_empty_arrays
+from hlotext.passes.fusion import fuse_loops, fuse_rows
+from hlotext.passes.loops.invariant_motion import hoist_invariants
+from hlotext.passes.loops.simplify import simplify_conditionals, simplify_loops
+from hlotext.passes.loops.unroll import unroll_loops
+from hlotext.passes.queries import has_dynamic_shapes
+from hlotext.passes.rewriter import RuleSet
+from hlotext.passes.tuple_simplifier import simplify_tuples
+
+Observer = Callable[[str, Module], None]
+"""Called with a pass's name and the module, after each pass that changed it."""
+UserPass = Callable[[Module], bool | None]
+
+_MAX_ROUNDS = 4
+_expand_ops = RuleSet(
+    *(simplify_tuples, markers.rules, layouts.rules, numerical.rules, random.rules),
+    *(loops.rules, windows.rules, sorts.rules),
+)
+
+
+def _expand(module: Module) -> bool:
+    """What an expansion puts in a new computation may need expanding too."""
+    done, changed = set(), False
+    while waiting := [c for c in module.computations if c not in done]:
+        done.update(waiting)
+        if not _expand_ops.rewrite(waiting):
+            break
+        changed = True
+    return changed
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    summary: str
+    run: Callable[..., bool]
+    is_required: bool = False
+    """No backend can run a module without it."""
+    takes_device: bool = False
+    keeps_dynamic_sizes: bool = False
+
+
+PASSES = {
+    entry.name: entry
+    for entry in (
+        Pass("bitcast-expander", "Write bitcasts as transposes", layouts.expand_bitcasts, True),
+        Pass("call-inliner", "Inline calls and the file's own fusions", inline_calls, True, keeps_dynamic_sizes=True),
+        Pass("collective-expander", "Make collectives blocking and simple", expand_collectives, True),
+        Pass("op-expander", "Write the long tail of ops in terms of the core", _expand, True),
+        Pass("zero-sized-hlo-elimination", "Remove arrays without elements", remove_empty_arrays, True),
+        Pass("tuple-simplifier", "Skip tuples that are only taken apart", simplify_tuples, keeps_dynamic_sizes=True),
+        Pass("algsimp", "Apply algebraic identities", simplify_algebra),
+        Pass("constant-folding", "Compute small results of constants", fold_constants),
+        Pass("cse", "Merge equal instructions", eliminate_common_subexpressions, keeps_dynamic_sizes=True),
+        Pass("dce", "Remove what nothing needs", eliminate_dead_code, keeps_dynamic_sizes=True),
+        Pass("simplify-conditional", "Inline branches that are decided", simplify_conditionals),
+        Pass("simplify-while-loops", "Drop constant and unused loop state", simplify_loops),
+        Pass("while-loop-unroller", "Unroll short loops", unroll_loops),
+        Pass("while-loop-invariant-code-motion", "Hoist what no round changes", hoist_invariants),
+        Pass("sort-keys", "Sort on integer keys, not with a comparator", sorts.sort_on_keys),
+        Pass("optimization-barrier-expander", "Remove opt-barrier", markers.remove_barriers, True),
+        Pass("fusion", "Group instructions into loop nests", fuse_loops, takes_device=True),
+        Pass("row-fusion", "Run neighbouring nests row by row", fuse_rows, takes_device=True),
+    )
+}  # fmt: skip
+_LOWERING = [name for name, entry in PASSES.items() if entry.is_required][:-1]
+_CLEAN_UP = ["tuple-simplifier", "algsimp", "constant-folding", "cse", "dce"]
+_RESTRUCTURING = [
+    *("simplify-conditional", "simplify-while-loops", "while-loop-unroller"),
+    *("while-loop-invariant-code-motion", "sort-keys"),
+]
+_SHORT_NAMES = {"licm": "while-loop-invariant-code-motion", "inline": "call-inliner"}
+
+
+def find_pass(name: str) -> Pass:
+    name = name.strip().replace("_", "-")
+    name = _SHORT_NAMES.get(name, name)
+    if name not in PASSES:
+        hint = suggestion(name, PASSES) or "; hloopt --list-passes lists them"
+        raise HloError(f"there is no pass {name!r}{hint}")
+    return PASSES[name]
+
+
+class Pipeline:
+    """Runs passes on a module, in place."""
+
+    def __init__(
+        self,
+        module: Module,
+        device: str = "cpu",
+        disable: Iterable[str] = (),
+        observer: Observer | None = None,
+        verify: bool = False,
+    ) -> None:
+        self.module, self._observer, self._verify = module, observer, verify
+        self._device = "gpu" if device.startswith("gpu") else "cpu"
+        self._disabled = {find_pass(name).name for name in disable}
+        if "fusion" in self._disabled:
+            self._disabled.add("row-fusion")
+        if required := [name for name in self._disabled if PASSES[name].is_required]:
+            raise HloError(f"{required[0]} cannot be disabled: no backend runs without it")
+        if has_dynamic_shapes(module):
+            self._disabled |= {name for name, p in PASSES.items() if not p.keeps_dynamic_sizes}
+
+    def run_all(self) -> Module:
+        self.run_until_fusion()
+        self.run(["fusion", "row-fusion"])
+        return self.module
+
+    def run_until_fusion(self) -> None:
+        self.run([*_LOWERING, *_CLEAN_UP])
+        for _ in range(_MAX_ROUNDS):
+            changed = False
+            for name in _RESTRUCTURING:
+                if self.run([name]):
+                    changed = True
+                    self.run(["tuple-simplifier", "dce"])
+            if not changed:
+                break
+            self.run(_CLEAN_UP)
+        if self.run(["optimization-barrier-expander"]):
+            self.run(["tuple-simplifier", "dce"])
+
+    def run(self, passes: Sequence[str | UserPass]) -> bool:
+        found = [find_pass(item) if isinstance(item, str) else item for item in passes]
+        return any([self._run_one(entry) for entry in found])  # noqa: C419  Each must run.
+
+    def _run_one(self, entry: Pass | UserPass) -> bool:
+        if isinstance(entry, Pass):
+            if entry.name in self._disabled:
+                return False
+            name = entry.name
+            changed = entry.run(self.module, *[self._device] * entry.takes_device)
+        else:
+            name, changed = getattr(entry, "__name__", "user pass"), entry(self.module) is not False
+        if not changed:
+            return False
+        self.module.attributes.pop("is_scheduled", None)
+        if self._verify or not isinstance(entry, Pass):
+            self._check(name)
+        if self._observer:
+            self._observer(name, self.module)
+        return True
+
+    def _check(self, name: str) -> None:
+        try:
+            verifier.verify(self.module)
+        except HloError as error:
+            raise HloError(f"after {name}: {error.message}", error.at, error.note) from None
