@@ -14,6 +14,7 @@ from hlotext.ir.shapes import AnyShape, Shape
 
 if TYPE_CHECKING:
     from hlotext.backend.collectives.world import World
+    from hlotext.backend.timing import Event
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,9 @@ class Signature:
         """Flat results in the root's structure. A token gives None."""
         return nest(self.nested_result, iter(results))
 
+    def flat_results(self, nested: Any) -> list[Any]:
+        return argument_leaves([nested])
+
     def _count_message(self, given: int) -> str:
         wanted = len(self.parameters)
         text = f"the module takes {wanted} array{'s' * (wanted != 1)}, but got {given}"
@@ -110,6 +114,6 @@ class Executable:
         """Flat results, in memory of their own, for arrays that `signature.flatten` gave."""
         raise NotImplementedError
 
-    def stage(self, name: str) -> str:
-        """The text of one step of the compilation, such as `hlo` or `llvm`."""
-        raise HloError(f"this device has no stage {name!r}")
+    def timed_run(self, arrays: list[Array]) -> list[Event]:
+        """Run once and give each step's time. It needs `Options.profile`."""
+        raise HloError("this device cannot time its steps")

@@ -13,6 +13,8 @@ from hlotext.backend.kernel.expr import (
     Expr,
     binary,
     call,
+    fma,
+    is_op,
     maximum,
     minimum,
     select,
@@ -34,6 +36,11 @@ def lower_elementwise(instruction: Instruction, operands: Sequence[Value]) -> Va
             return _compare(op, operands[0], operands[1], source)
         case ops.ReducePrecision():
             return _reduce_precision(op, operands[0], dtype)
+        case ops.BitcastConvert():
+            stored = values.to_storage(operands[0], source)
+            return values.from_storage([x.bitcast(values.storage_type(dtype)) for x in stored], dtype)
+        case ops.Add() | ops.Subtract() if dtype in (dtypes.F32, dtypes.F64):
+            return _contracted(op, number(operands[0]), number(operands[1]))
         case ops.Complex():
             return Complex(number(operands[0]), number(operands[1]))
     if source.is_complex:
@@ -49,6 +56,18 @@ def lower_elementwise(instruction: Instruction, operands: Sequence[Value]) -> Va
     else:
         result = _INTEGER[op.opcode](*args)
     return values.from_registers([result], dtype, from_arithmetic=True)
+
+
+def _contracted(op: ops.Op, a: Expr, b: Expr) -> Expr:
+    """A product that is added becomes an fma.
+
+    `a * b - c` does not: c is often the maximum of the rounded products, as in softmax.
+    """
+    if isinstance(op, ops.Subtract):
+        return fma(-b.args[0], b.args[1], a) if is_op(b, "mul") and a is not b else a - b
+    if is_op(b, "mul"):
+        a, b = b, a
+    return fma(a.args[0], a.args[1], b) if is_op(a, "mul") else a + b
 
 
 def _compare(op: ops.Compare, left: Value, right: Value, dtype: DType) -> Expr:

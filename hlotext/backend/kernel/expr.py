@@ -2,7 +2,7 @@
 
 The ops of an Apply, which every backend renders:
 
-    add sub mul neg abs     wrap on integers; a float mul and add may contract to an fma
+    add sub mul neg abs     wrap on integers
     div rem                 integers truncate, and never see a zero divisor or INT_MIN / -1;
                             the float rem is C's fmod
     min max                 on floats NaN wins, and -0 is below +0
@@ -21,9 +21,9 @@ The ops of an Apply, which every backend renders:
 
 from __future__ import annotations
 
+import ctypes
 import math
 import operator
-import struct
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -150,7 +150,7 @@ class Const(Expr):
         elif dtype is PRED:
             value = int(bool(value))
         elif dtype is F32 and math.isfinite(value):
-            value = struct.unpack("f", struct.pack("f", value))[0]
+            value = ctypes.c_float(value).value
         self.value: float = float(value) if dtype.is_float else value
 
 

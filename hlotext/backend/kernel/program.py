@@ -164,6 +164,8 @@ class Scatter:
     current: tuple[Variable, ...]
     targets: tuple[Store, ...]
     unique: bool
+    corner: Index | None
+    """The offset of the window's first element, if windows are either the same or disjoint."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -100,6 +100,13 @@ def constant(scalar: Array, dtype: DType) -> Value:
     return Const(float(scalar) if dtype.is_float else int(scalar), register_type(dtype))
 
 
+def zero(dtype: DType) -> Value:
+    if is_narrow(dtype):
+        return Narrow(Const(0, F32), Const(0, storage_type(dtype)))
+    part = Const(0, register_type(dtype))
+    return Complex(part, part) if dtype.is_complex else part
+
+
 def choose(condition: Expr, a: Value, b: Value) -> Value:
     if isinstance(a, Expr):
         return select(condition, a, number(b))

@@ -1,2 +1,21 @@
-def fuse_loops(m,d): return False
-def fuse_rows(m,d): return False
+"""Fusion, in two passes.
+
+`fusion` gathers instructions into loop nests: a fusion of kind kLoop, kInput (with reductions) or
+kOutput (with a dot or a convolution). `row-fusion` then joins nests that work on the same rows, in
+a fusion of kind kCustom whose intermediate values exist for a few rows at a time.
+"""
+
+from __future__ import annotations
+
+from hlotext.ir.module import Module
+from hlotext.passes.fusion.nests import NestFusion
+from hlotext.passes.fusion.rows import RowFusion
+from hlotext.passes.queries import control_computations
+
+
+def fuse_loops(module: Module, device: str) -> bool:
+    return sum(NestFusion(c, device).apply() for c in control_computations(module)) > 0
+
+
+def fuse_rows(module: Module, device: str) -> bool:
+    return sum(RowFusion(c, device).apply() for c in control_computations(module)) > 0

@@ -1,0 +1,163 @@
+"""Chooses how a kernel's stages are cut into tasks and blocks, and emits them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from hlotext.backend.cpu.matmul import RowProduct, as_product, emit_product
+from hlotext.backend.cpu.nests import emit_nest
+from hlotext.backend.cpu.ranges import Grid, balanced, blocks, ceil_div
+from hlotext.backend.cpu.scatter import emit_scatter
+from hlotext.backend.cpu.schedule import Schedule, choose_schedule
+from hlotext.backend.cpu.sorts import emit_sort
+from hlotext.backend.cpu.transposes import TILE
+from hlotext.backend.cpu.workers import KernelFunction
+from hlotext.backend.kernel.index import Axis
+from hlotext.backend.kernel.partials import Partials
+from hlotext.backend.kernel.program import Buffer, Kernel, Nest, Role, Scatter, Sort, volume
+
+_BYTES_PER_CYCLE = 12
+_BLOCK_BYTES = 24 << 10
+"""A row kernel's block, which should stay in the first-level cache from stage to stage."""
+_PRODUCT_BLOCK_BYTES = 256 << 10
+_STREAMED_ROWS = 8
+_MAX_STREAMED_BYTES = 256 << 10
+
+
+def emit_kernel(function: KernelFunction, kernel: Kernel) -> None:
+    nests = [stage for stage in kernel.stages if isinstance(stage, Nest)]
+    if kernel.rows:
+        block = _rows_per_block(nests, kernel)
+        _emit_rows(function, nests, kernel.rows, block, kernel.locals)
+        return
+    for buffer in kernel.locals:
+        function.share(buffer)
+    for stage in kernel.stages:
+        if isinstance(stage, Scatter):
+            emit_scatter(function, stage)
+        elif isinstance(stage, Sort):
+            emit_sort(function, stage)
+        elif product := as_product(stage):
+            emit_product(function, product)
+        else:
+            _emit_alone(function, stage)
+
+
+def _memory_cycles(nest: Nest) -> float:
+    buffers = {x.buffer for x in (*nest.loads(), *nest.stores, *nest.results)}  # type: ignore[attr-defined]
+    sizes = [min(b.size, 2 * nest.points) * b.dtype.nbytes for b in buffers if b.role is not Role.LOCAL]
+    return sum(sizes) / _BYTES_PER_CYCLE
+
+
+def _emit_alone(function: KernelFunction, nest: Nest) -> None:
+    schedule = choose_schedule(nest, {}, function.target)
+    cycles = max(schedule.cycles, _memory_cycles(nest))
+    tasks = function.task_count(cycles)
+    if block := _streamed_block(nest, schedule, tasks):
+        longest = max(nest.reduced, key=lambda axis: axis.extent)
+        _emit_rows(function, [nest], (longest,), block, [])
+        return
+    grid = _task_grid(schedule, tasks)
+    with function.worker(grid.count, cycles) as worker:
+        for task in worker.tasks():
+            emit_nest(worker.e, nest, grid.cell(worker.f, task), schedule)
+
+
+def _task_grid(schedule: Schedule, tasks: int) -> Grid:
+    axes = schedule.kept
+    if tasks == 1:
+        return Grid({})
+    multiple = max(schedule.width, 16) if schedule.vector in axes else 1
+    grid = Grid.of_volume(axes, ceil_div(volume(axes), tasks), TILE if schedule.transposed else multiple)
+    if (along := schedule.transposed) is None:
+        return grid
+    return Grid(grid.sizes | {along: balanced(along.extent, max(grid.sizes[along], TILE), TILE)})
+
+
+def _streamed_block(nest: Nest, schedule: Schedule, tasks: int) -> int | None:
+    """The rows to take at a time, if the reduced axis is better as the outermost loop.
+
+    That reads a wide matrix in the order that it lies in memory, and lets threads share a sum.
+    """
+    if not nest.reduced or not all(reduction.kind for reduction in nest.reductions):
+        return None
+    longest, vector = max(axis.extent for axis in nest.reduced), schedule.vector
+    results, nbytes = volume(nest.axes), nest.reductions[0].init[0].dtype.nbytes
+    if vector is None or vector not in nest.axes:
+        return longest if results < min(tasks, 8) and longest >= 64 else None
+    is_wide = vector.extent > 2 * schedule.width and nest.points * nbytes > 64 << 10
+    if longest < 32 or results * nbytes > _MAX_STREAMED_BYTES:
+        return None
+    is_gathered = any(load.index.data() for load in nest.loads() if set(nest.reduced) & {a for x in load.index.data() for a in x.depends})
+    if is_wide and not is_gathered and results < 8 * vector.extent:
+        return _STREAMED_ROWS
+    return longest if ceil_div(results, schedule.width) < min(tasks, 8) else None
+
+
+def _rows_per_block(nests: Sequence[Nest], kernel: Kernel) -> int:
+    count, row = volume(kernel.rows), kernel.rows[-1]
+    arrays = [b for b in (*kernel.read, *kernel.outputs) if b.size % count == 0]
+    if any(as_product(nest, row) for nest in nests):
+        fitting = _PRODUCT_BLOCK_BYTES * count // max(1, sum(b.nbytes for b in kernel.locals))
+        return balanced(row.extent, min(max(fitting, 12), 48), 6)
+    fitting = _BLOCK_BYTES * count // max(1, sum(b.nbytes for b in set(arrays)))
+    is_summed = any(row in nest.reduced for nest in nests)
+    return min(row.extent, 1 << max(fitting, 4 if is_summed else 1).bit_length() - 1)
+
+
+def _emit_rows(
+    function: KernelFunction,
+    nests: Sequence[Nest],
+    rows: tuple[Axis, ...],
+    block: int,
+    locals_: Sequence[Buffer],
+) -> None:
+    *outer, row = rows
+    target, is_summed = function.target, any(row in nest.reduced for nest in nests)
+    products = {n: p for n in nests if row in n.axes and (p := as_product(n, row)) and _has_rows(p.batch + p.rows, rows, p.rows)}
+    cycles = sum(
+        products[n].cycles(target) if n in products else max(choose_schedule(n, {}, target).cycles, _memory_cycles(n))
+        for n in nests
+    )
+    tasks = function.task_count(cycles, 2) if is_summed else function.task_count(cycles)
+    span = balanced(row.extent, ceil_div(volume(rows), tasks), math.gcd(block, 64) if block < row.extent and not products else block if products else 64)
+    block = min(block, span)
+    grid = Grid(dict.fromkeys(outer, 1) | {row: span})
+    cell = Grid(dict.fromkeys(outer, 1) | {row: block})
+    part = Axis("part", grid.count)
+    partials = {n: Partials(n, part, f"partial{k}") for k, n in enumerate(nests) if row in n.reduced}
+    for buffer in (buffer for found in partials.values() for buffer in found.buffers):
+        function.share(buffer)
+    with function.worker(grid.count, cycles) as worker:
+        f, e = worker.f, worker.e
+        memory = {b: worker.private(b.nbytes // volume(rows) * block) for b in locals_}
+        emitters = {nest: RowProduct(worker, product, cell) for nest, product in products.items()}
+        for task in worker.tasks():
+            e.bind_axis(part, task)
+            ranges = grid.cell(f, task)
+            for found in partials.values():
+                emit_nest(e, found.clear, {})
+            for ranges[row] in blocks(f, ranges[row], block, "block"):
+                first = Grid({axis: axis.extent for axis in rows}).origin(f, ranges)
+                for buffer in locals_:
+                    worker.place(buffer, memory[buffer], f.multiply(first, buffer.size // volume(rows)))
+                for nest in nests:
+                    if nest in emitters:
+                        emitters[nest].emit(ranges)
+                    else:
+                        emit_nest(e, partials[nest].add if nest in partials else nest, ranges)
+    for found in partials.values():
+        _emit_finish(function, found.finish)
+
+
+def _has_rows(axes: Sequence[Axis], rows: tuple[Axis, ...], own: Sequence[Axis]) -> bool:
+    return set(axes) == set(rows) and rows[-1] in own
+
+
+def _emit_finish(function: KernelFunction, nest: Nest) -> None:
+    schedule = choose_schedule(nest, {}, function.target)
+    grid = _task_grid(schedule, function.task_count(schedule.cycles))
+    with function.worker(grid.count, schedule.cycles) as worker:
+        for task in worker.tasks():
+            emit_nest(worker.e, nest, grid.cell(worker.f, task), schedule)

@@ -1,0 +1,75 @@
+"""From LLVM text to object code, and from object code into this process."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from hlotext.backend import cache
+from hlotext.backend.cpu.target import Target, host_target
+
+_LIBRARY_NUMBERS = itertools.count()
+_ONE_AT_A_TIME = threading.RLock()
+
+
+def _new_machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    features = [f"+{name}" for name in sorted(target.features)]
+    features += [f"-{name}" for name in sorted(target.absent)]
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=",".join(features), opt=2, reloc="pic", codemodel="small"
+    )
+
+
+_machine = functools.cache(_new_machine)
+
+
+def _prepared(text: str, target: Target) -> Any:
+    """Vectors and loops are explicit, so the only pass that pays is the one that makes registers."""
+    machine, module = _machine(target), llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(0)))
+    return module
+
+
+def object_code(text: str, target: Target) -> bytes:
+    def generate() -> bytes:
+        with _ONE_AT_A_TIME:
+            return bytes(_machine(target).emit_object(_prepared(text, target)))
+
+    return cache.cached(cache.key_of(text, identity_of(target)), generate)
+
+
+def identity_of(target: Target) -> str:
+    return " ".join([llvmlite.__version__, target.triple, target.cpu, *sorted(target.features)])
+
+
+def assembly(text: str, target: Target) -> str:
+    with _ONE_AT_A_TIME:
+        return str(_machine(target).emit_assembly(_prepared(text, target)))
+
+
+@functools.cache
+def _jit() -> Any:
+    return llvm.create_lljit_compiler(_new_machine(host_target()))
+
+
+def link(code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> Any:
+    """A mapping from the exported names to addresses, which hold while it lives."""
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name in exports:
+        builder.export_symbol(name)
+    for name, address in imports.items():
+        builder.import_symbol(name, address)
+    with _ONE_AT_A_TIME:
+        return builder.link(_jit(), f"hlotext{next(_LIBRARY_NUMBERS)}")

@@ -1,0 +1,259 @@
+"""Sums of products as tiled matrix multiplication: dots, and convolutions as implicit GEMM.
+
+The right factor is packed into panels a few vectors wide. The left one is read in place if it is a
+plain matrix, and otherwise gathered a tile at a time, so a convolution's patches never exist whole.
+The rest of the nest runs on each finished tile while that is in cache.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from hlotext.backend.cpu import llvm
+from hlotext.backend.cpu.llvm import Int, Value, as_value, scalar_type
+from hlotext.backend.cpu.micro_kernel import micro_kernel, tile_shape
+from hlotext.backend.cpu.nests import emit_nest
+from hlotext.backend.cpu.ranges import Grid, Ranges, balanced, blocks, ceil_div, round_up
+from hlotext.backend.cpu.target import Target
+from hlotext.backend.cpu.workers import KernelFunction, Worker
+from hlotext.backend.kernel.expr import Expr, Load, Substitution
+from hlotext.backend.kernel.index import Axis
+from hlotext.backend.kernel.program import Buffer, Nest, Role, Store, volume
+from hlotext.ir.dtypes import F32, F64, S32
+
+_SHORTEST_SIDE = 4
+_LEAST_PRODUCTS = 4096
+_PANEL_BYTES = 256 << 10
+_PATCH_BYTES = 160 << 10
+_TILE_ROWS = 96
+_DEEP_TILE_ROWS = 384
+"""With a sum in several parts the panels are packed again for each tile, so tiles are taller."""
+_STRIDED_DEPTH = 256
+
+
+class Product(NamedTuple):
+    nest: Nest
+    left: Expr
+    right: Expr
+    batch: list[Axis]
+    rows: list[Axis]
+    columns: list[Axis]
+
+    def cycles(self, target: Target) -> float:
+        lanes = target.lanes(self.left.dtype)
+        columns = round_up(volume(self.columns), lanes)
+        return volume([*self.batch, *self.rows, *self.nest.reduced]) * columns / lanes / 2
+
+
+def as_product(nest: Nest, row_axis: Axis | None = None) -> Product | None:
+    if nest.factors is None or nest.factors[0].dtype not in (F32, F64, S32) or not nest.results:
+        return None
+    left, right = nest.factors
+    only_left, only_right = (
+        [axis for axis in nest.axes if axis in one.depends and axis not in other.depends]
+        for one, other in ((left, right), (right, left))
+    )
+    sides = (volume(only_left), volume(only_right), volume(nest.reduced))
+    if min(sides) < _SHORTEST_SIDE or nest.points < _LEAST_PRODUCTS:
+        return None
+    # Vectors run along the side that the result has in a row.
+    if row_axis in only_right if row_axis else nest.axes[-1] in only_left:
+        left, right, only_left, only_right = right, left, only_right, only_left
+    batch = [axis for axis in nest.axes if axis not in only_left + only_right]
+    return Product(nest, left, right, batch, only_left, only_right)
+
+
+def emit_product(kernel: KernelFunction, product: Product) -> None:
+    tiling = Tiling(product, kernel.target, kernel.task_count(product.cycles(kernel.target), 2))
+    batches = Grid(dict.fromkeys(product.batch, 1))
+    tasks = batches.count * tiling.panels.count * tiling.tiles.count
+    with kernel.worker(tasks, product.cycles(kernel.target)) as worker:
+        emitter, f = ProductEmitter(worker, tiling, 1), worker.f
+        for task in worker.tasks():
+            panel = f.divide(task, tiling.tiles.count)
+            ranges = batches.cell(f, f.divide(panel, tiling.panels.count))
+            ranges |= tiling.panels.cell(f, f.remainder(panel, tiling.panels.count))
+            ranges |= tiling.tiles.cell(f, f.remainder(task, tiling.tiles.count))
+            emitter.tile(ranges, 0, emitter.needs_packing(panel))
+
+
+class Tiling:
+    def __init__(self, product: Product, target: Target, tasks: int, rows: Grid | None = None) -> None:
+        """`rows` are those of a row kernel's block, if the product is a stage of one."""
+        self.product, self.dtype = product, product.left.dtype
+        lanes, reduced = target.lanes(self.dtype), product.nest.reduced
+        widest = tile_shape(1 << 30, target)[1] * lanes
+        self.panels = Grid.of_volume(product.columns, widest, lanes)
+        self.width = round_up(self.panels.volume, lanes)
+        self.micro_rows = tile_shape(self.width // lanes, target)[0]
+        self.left_strides = self._left_strides(product.rows[-1] if rows is None else list(rows.sizes)[-1])
+        if rows is None and len(product.rows) > 1 and product.rows[-1].extent < _TILE_ROWS:
+            self.left_strides = None
+        most = _PANEL_BYTES // (widest * self.dtype.nbytes)
+        if self.left_strides and self.left_strides[1] != 1:
+            most = _STRIDED_DEPTH
+        self.depths = Grid.of_volume(reduced, volume(reduced) if rows else most, lanes)
+        self.strips = self.tiles = rows or self._strips(tasks)
+        if self.depths.count > 1:
+            self.tiles = self._taller(tasks)
+        self.right_stride = self._right_stride()
+
+    def _left_strides(self, row: Axis) -> tuple[int, int] | None:
+        """The steps along a row and along the sum, if the left factor can be read in place."""
+        left, reduced = self.product.left, self.product.nest.reduced
+        if not isinstance(left, Load) or left.guard is not None or len(reduced) > 1:
+            return None
+        across, along = left.index.stride(row), left.index.stride(reduced[0])
+        return None if across is None or along is None else (across, along)
+
+    def _right_stride(self) -> int | None:
+        """Packing does not pay for a panel that only a few rows use."""
+        right, columns, reduced = self.product.right, self.product.columns, self.product.nest.reduced
+        if not isinstance(right, Load) or right.guard is not None or len(reduced) + len(columns) > 2:
+            return None
+        is_whole = columns[0].extent % self.width == 0 and right.index.stride(columns[0]) == 1
+        is_brief = volume(self.product.rows) <= 2 * self.micro_rows
+        return right.index.stride(reduced[0]) if is_whole and is_brief else None
+
+    def _rows_for(self, tasks: int) -> int:
+        others = volume(self.product.batch) * self.panels.count
+        return max(ceil_div(volume(self.product.rows), ceil_div(tasks, others)), self.micro_rows)
+
+    def _strips(self, tasks: int) -> Grid:
+        """The rows that one call of the micro-kernel takes."""
+        rows, most = self.product.rows, min(_TILE_ROWS, self._rows_for(tasks))
+        if self.left_strides:
+            last = balanced(rows[-1].extent, most, self.micro_rows)
+            return Grid(dict.fromkeys(rows[:-1], 1) | {rows[-1]: last})
+        fitting = _PATCH_BYTES // (self.depths.volume * self.dtype.nbytes)
+        return Grid.of_volume(rows, min(most, max(fitting, 4 * self.micro_rows)), self.micro_rows)
+
+    @property
+    def cut_axis(self) -> Axis:
+        """The innermost row axis that a strip does not take whole."""
+        cut = [axis for axis, size in self.strips.sizes.items() if size < axis.extent]
+        return cut[-1] if cut and not self.left_strides else list(self.strips.sizes)[-1 if self.left_strides else 0]
+
+    def _taller(self, tasks: int) -> Grid:
+        axis, sizes = self.cut_axis, self.strips.sizes
+        times = max(1, min(_DEEP_TILE_ROWS, self._rows_for(tasks)) // self.strips.volume)
+        return Grid(sizes | {axis: balanced(axis.extent, sizes[axis] * times, sizes[axis])})
+
+
+class ProductEmitter:
+    def __init__(self, worker: Worker, tiling: Tiling, panels_held: int) -> None:
+        self._worker, self._t, self._f = worker, tiling, worker.f
+        dtype, depth, width = tiling.dtype, tiling.depths.volume, tiling.width
+        self._element = scalar_type(dtype)
+        # Rows of a patch start on a vector, and do not all fall in the same cache sets.
+        self._patch_stride = round_up(depth, 16) | 16
+        tallest = tiling.tiles.volume + tiling.micro_rows
+        self._sums = Buffer("sums", dtype, tallest * width, Role.LOCAL)
+        self._panel = Buffer("panel", dtype, depth * width, Role.LOCAL)
+        self._patch = Buffer("patch", dtype, tiling.strips.volume * self._patch_stride, Role.LOCAL)
+        self._sums_memory = worker.private(self._sums.nbytes)
+        self._panel_memory = worker.private(0 if tiling.right_stride else self._panel.nbytes * panels_held)
+        self._patch_memory = worker.private(0 if tiling.left_strides else self._patch.nbytes)
+        self._packed = self._f.variable(-1, "packed")
+
+    def needs_packing(self, key: Int) -> Value | None:
+        """Whether this thread's panels are not yet those that the key stands for. None for always."""
+        if self._t.depths.count > 1:
+            return None
+        is_new = self._f.compare("ne", self._packed.get(), key)
+        self._packed.set(key)
+        return is_new
+
+    def tile(self, ranges: Ranges, panel_number: Int, needs_packing: Value | None) -> None:
+        f, t = self._f, self._t
+        panel = f.offset(self._panel_memory, f.multiply(panel_number, self._panel.nbytes))
+        with f.loop(0, t.depths.count, hint="depth") as part:
+            ranges = ranges | t.depths.cell(f, part)
+            right = self._right(ranges, panel, needs_packing)
+            adds = f.compare("ne", part, 0) if t.depths.count > 1 else llvm.constant(False, "i1")
+            axis, top = t.cut_axis, t.tiles.origin(f, ranges, t.width)
+            for strip in blocks(f, ranges[axis], t.strips.sizes[axis], "strip"):
+                inner = ranges | {axis: strip}
+                below = f.subtract(t.tiles.origin(f, inner, t.width), top) if t.tiles is not t.strips else 0
+                sums = f.offset(self._sums_memory, below, self._element)
+                self._multiply(inner, self._left(inner), right, sums, adds)
+        self._finish(ranges)
+
+    def _first(self, load: Expr, ranges: Ranges) -> Value:
+        assert isinstance(load, Load)
+        e = self._worker.e
+        with e.scope():
+            for axis, part in ranges.items():
+                e.bind_axis(axis, part.start)
+            return e.address(load.buffer, load.index)
+
+    def _pack(self, value: Expr, buffer: Buffer, memory: Value, outer: Grid, stride: int, inner: Grid, ranges: Ranges) -> None:
+        f = self._f
+        origin = f.add(outer.origin(f, ranges, stride), inner.origin(f, ranges))
+        self._worker.place(buffer, memory, origin)
+        own = [*outer.sizes, *inner.sizes]
+        fixed = [axis for axis in ranges if axis in value.depends and axis not in own]
+        store = Store(buffer, outer.index(stride) + inner.index(), value)
+        emit_nest(self._worker.e, Nest((*fixed, *own), (store,)), ranges)
+
+    def _right(self, ranges: Ranges, panel: Value, needs_packing: Value | None) -> tuple[Value, int]:
+        t = self._t
+        if t.right_stride:
+            return self._first(t.product.right, ranges), t.right_stride
+        with self._f.when(needs_packing):
+            self._pack(t.product.right, self._panel, panel, t.depths, t.width, t.panels, ranges)
+        return panel, t.width
+
+    def _left(self, ranges: Ranges) -> tuple[Value, int, int]:
+        t, stride = self._t, self._patch_stride
+        if t.left_strides:
+            return self._first(t.product.left, ranges), *t.left_strides
+        self._pack(t.product.left, self._patch, self._patch_memory, t.strips, stride, t.depths, ranges)
+        return self._patch_memory, stride, 1
+
+    def _multiply(
+        self, ranges: Ranges, left: tuple[Value, int, int], right: tuple[Value, int], sums: Value, adds: Value
+    ) -> None:
+        f, t, e = self._f, self._t, self._worker.e
+        rows, depth, done = t.strips.points(f, ranges), t.depths.points(f, ranges), 0
+        for height, count in _heights(rows, t.micro_rows):
+            name = micro_kernel(e.unit, t.dtype, height, t.width, e.target)
+            start = f.offset(left[0], done * left[1], self._element)
+            target = f.offset(sums, done * t.width, self._element)
+            f.call("void", name, target, adds, start, *left[1:], *right, as_value(count), depth)
+            done += count if isinstance(count, int) else 0
+
+    def _finish(self, ranges: Ranges) -> None:
+        f, t, nest = self._f, self._t, self._t.product.nest
+        origin = f.add(t.tiles.origin(f, ranges, t.width), t.panels.origin(f, ranges))
+        self._worker.place(self._sums, self._sums_memory, origin)
+        total = Load(self._sums, t.tiles.index(t.width) + t.panels.index())
+        change = Substitution({}, {nest.reductions[0].accumulators[0]: total})
+        stores = tuple(store.substitute(change) for store in nest.results)
+        emit_nest(self._worker.e, Nest(nest.axes, stores), ranges)
+
+
+def _heights(rows: Int, most: int) -> list[tuple[int, Int]]:
+    """Micro-kernels, each with its rows. Two neighbouring heights cover any count without waste."""
+    if not isinstance(rows, int):
+        return [(most, rows)]
+    calls = ceil_div(rows, most)
+    height, taller = divmod(rows, calls)
+    parts = [(height + 1, taller * (height + 1)), (height, (calls - taller) * height)]
+    return [part for part in parts if part[1]]
+
+
+class RowProduct:
+    """A product as one stage of a row kernel. Its panels stay packed while the batch is the same."""
+
+    def __init__(self, worker: Worker, product: Product, rows: Grid) -> None:
+        self._f, self._rows = worker.f, rows
+        self._tiling = Tiling(product, worker.e.target, 1, rows)
+        self._emitter = ProductEmitter(worker, self._tiling, self._tiling.panels.count)
+
+    def emit(self, ranges: Ranges) -> None:
+        f, tiling = self._f, self._tiling
+        batch = [ranges[axis].start for axis in self._rows.sizes if axis in tiling.product.right.depends]
+        needs_packing = self._emitter.needs_packing(batch[0] if batch else 0)
+        with f.loop(0, tiling.panels.count, hint="panel") as panel:
+            self._emitter.tile(ranges | tiling.panels.cell(f, panel), panel, needs_packing)

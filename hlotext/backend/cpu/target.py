@@ -1,0 +1,125 @@
+"""The processor that code is generated for."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import platform
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from hlotext.ir.dtypes import DType
+from hlotext.ir.errors import HloError, suggestion
+
+_V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
+_V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+CPUS = {
+    "x86-64": {"x86-64": (), "x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4},
+    "aarch64": {"generic": ("neon",)},
+}
+"""For each architecture the processors by name, the portable one first, with their features."""
+_OTHER_NAMES = {
+    **dict.fromkeys(("haswell", "skylake", "znver2", "znver3", "avx2"), "x86-64-v3"),
+    **dict.fromkeys(("skylake-avx512", "znver4", "znver5", "avx512"), "x86-64-v4"),
+}
+_ARCHITECTURES = {"x86_64": "x86-64", "amd64": "x86-64", "arm64": "aarch64"}
+MAX_THREADS = 256
+
+
+@dataclass(frozen=True)
+class Target:
+    architecture: str
+    cpu: str
+    features: frozenset[str]
+    absent: frozenset[str] = frozenset()
+    """What the processor's name promises, but a virtual machine hides."""
+
+    @property
+    def triple(self) -> str:
+        return f"{self.architecture.replace('-', '_')}-unknown-linux-gnu"
+
+    @property
+    def is_x86(self) -> bool:
+        return self.architecture == "x86-64"
+
+    @functools.cached_property
+    def vector_bytes(self) -> int:
+        return 64 if "avx512bw" in self.features else 32 if "avx2" in self.features else 16
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.is_x86 and self.vector_bytes < 64 else 32
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // dtype.nbytes
+
+
+def architecture_named(name: str) -> str:
+    return _ARCHITECTURES.get(name.lower(), name.lower())
+
+
+def find_target(cpu: str | None = None, architecture: str | None = None) -> Target:
+    """With no name, or `native`, this machine's own processor."""
+    here = architecture_named(platform.machine())
+    architecture = architecture_named(architecture or here)
+    if architecture not in CPUS:
+        raise HloError(f"the cpu backend supports x86-64 and aarch64, not {architecture}")
+    if cpu in (None, "native"):
+        if architecture != here:
+            raise HloError(f"this machine is no {architecture}, so it has no native cpu for that")
+        return host_target()
+    choices, name = CPUS[architecture], _OTHER_NAMES.get(str(cpu), str(cpu))
+    if name not in choices:
+        hint = suggestion(name, choices) or f"; the choices are {', '.join(choices)} and native"
+        raise HloError(f"there is no {architecture} cpu {name!r}{hint}")
+    return Target(architecture, name, frozenset(choices[name]))
+
+
+@functools.cache
+def host_target() -> Target:
+    import llvmlite.binding as llvm
+
+    features = llvm.get_host_cpu_features()
+    present = frozenset(name for name, is_there in features.items() if is_there)
+    here = architecture_named(platform.machine())
+    return Target(here, llvm.get_host_cpu_name(), present, frozenset(features) - present)
+
+
+def check_runs_here(target: Target) -> None:
+    if sys.platform != "linux":
+        raise HloError("the cpu device needs Linux; use --device=interpreter here")
+    if missing := target.features - host_target().features:
+        raise HloError(f"this machine lacks {', '.join(sorted(missing))}, which {target.cpu} uses")
+
+
+def usable_threads(root: Path = Path("/")) -> int:
+    """The processors that this process may run on, within its control group's quota."""
+    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(1, min(count, MAX_THREADS, *_quotas(root)))
+
+
+@functools.cache
+def _quotas(root: Path) -> list[int]:
+    quotas = [MAX_THREADS]
+    for line in _words(root / "proc/self/cgroup"):
+        _, controllers, path = (*line.split(":", 2), "", "")[:3]
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for part in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / controllers / part
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            numbers = [word for name in files for word in _words(folder / name)]
+            if len(numbers) == 2 and all(word.isdigit() and int(word) for word in numbers):
+                quotas.append(math.ceil(int(numbers[0]) / int(numbers[1])))
+    return quotas
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text(errors="replace").split()
+    except OSError:
+        return []

@@ -1,0 +1,187 @@
+"""Transcendental functions as branch-free expressions, within a few units in the last place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+
+from hlotext.backend.kernel import narrow_floats
+from hlotext.backend.kernel.expr import Expr, call, fma, minimum, select
+from hlotext.ir import dtypes
+from hlotext.ir.dtypes import F16, F32, F64, S32, U16, DType
+
+LARGEST_ANGLE = 1e6
+"""Past this the reduction by pi/2 is no longer exact, and libm takes over."""
+
+_LN2 = Fraction("0.69314718055994530941723212145817656807550013436026")
+_HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755")
+# Least-squares fits at Chebyshev nodes: erf(x) / x in x^2 below 1, and log(erfc(x)) from 1 to 4.
+_ERF_NEAR = (1.12837917, -0.376126269, 0.112835975, -0.0268543288, 0.00518931194, -0.000801885498, 7.88249708e-05)
+_ERF_FAR = (-1.84960557, -2.63896263, -0.84316947, -0.0412958059, 0.00955531123, -0.00159620512, 0.000131959344)
+
+
+def _mantissa_bits(dtype: DType) -> int:
+    return 23 if dtype is F32 else 52
+
+
+def _bits(x: Expr) -> Expr:
+    return x.bitcast(dtypes.signed(x.dtype.bits))
+
+
+def _pieces(value: Fraction, bits: int, count: int) -> list[float]:
+    """Floats that sum to the value. All but the last are short, so small multiples are exact."""
+    pieces = []
+    for number in range(1, count):
+        pieces.append(round(value * 2 ** (bits * number)) / 2 ** (bits * number))
+        value -= Fraction(pieces[-1])
+    return [*pieces, float(value)]
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def _shifter(x: Expr) -> float:
+    """Adding this rounds to a whole number, which then stands in the low bits."""
+    return 1.5 * 2.0 ** _mantissa_bits(x.dtype)
+
+
+def _power_of_two(exponent: Expr, dtype: DType) -> Expr:
+    """Only the exponent's low bits count."""
+    return ((exponent + (127 if dtype is F32 else 1023)) << _mantissa_bits(dtype)).bitcast(dtype)
+
+
+def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
+    """(n, q) with exp(x) = 2^n * (1 + q)."""
+    n = fma(x, 1 / math.log(2), _shifter(x)) - _shifter(x)
+    rest = x
+    for piece in _pieces(_LN2, 12 if x.dtype is F32 else 32, 2):
+        rest = fma(n, -piece, rest)
+    series = [1 / math.factorial(k) for k in range(2, 8 if x.dtype is F32 else 14)]
+    return n, fma(rest * rest, _polynomial(rest, series), rest)
+
+
+def _scale(x: Expr, n: Expr) -> Expr:
+    """x * 2^n, in two steps so that it can overflow or become subnormal."""
+    whole = _bits(n + _shifter(n)) - _bits(n.like(_shifter(n)))
+    half = whole >> 1
+    return x * _power_of_two(half, x.dtype) * _power_of_two(whole - half, x.dtype)
+
+
+def _exp(x: Expr) -> Expr:
+    low, high = (-104.0, 89.0) if x.dtype is F32 else (-746.0, 710.0)
+    # Underflowing for real is slow on some processors, and masks make it common.
+    vanishes = x < low
+    n, q = _exp_parts(select(vanishes, 0.0, minimum(x, high)))
+    return select(vanishes, 0.0, call("scale", q + 1, n))
+
+
+def _expm1(x: Expr) -> Expr:
+    n, q = _exp_parts(minimum(select(x < -40, -40.0, x), 89.0 if x.dtype is F32 else 710.0))
+    inverse = _power_of_two(_bits(_shifter(x) - minimum(n, 100.0)), x.dtype)
+    return select(x.eq(0), x, call("scale", q + (1 - inverse), n))
+
+
+def _tanh(x: Expr) -> Expr:
+    size = minimum(abs(x), 20.0)
+    n, q = _exp_parts(size + size)
+    power = _power_of_two(_bits(n + _shifter(x)), x.dtype)
+    grown = fma(power, q, power - 1)
+    return call("copysign", grown / (grown + 2), x)
+
+
+def _log_of_finite(x: Expr) -> Expr:
+    shift = _mantissa_bits(x.dtype)
+    is_subnormal = x < (2.0**-126 if x.dtype is F32 else 2.0**-1022)
+    bits = _bits(select(is_subnormal, x * 2.0**shift, x))
+    exponent = (bits - _bits(x.like(math.sqrt(0.5)))) >> shift
+    f = (bits - (exponent << shift)).bitcast(x.dtype) - 1
+    k = exponent.to(S32).to(x.dtype) - select(is_subnormal, x.like(shift), 0.0)
+    s = f / (f + 2)  # log(1 + f) = 2 atanh(s), and 2 s = f - s f.
+    series = [2 / (2 * n + 1) for n in range(1, 5 if x.dtype is F32 else 11)]
+    square = s * s
+    near = fma(-s, fma(-square, _polynomial(square, series), f), f)
+    high, low = _pieces(_LN2, 12 if x.dtype is F32 else 32, 2)
+    return fma(k, high, fma(k, low, near))
+
+
+def _with_log_edges(x: Expr, value: Expr) -> Expr:
+    edge = select(x.eq(0), -math.inf, select(x < 0, math.nan, x))
+    return select((x > 0) & (x < math.inf), value, edge)
+
+
+def _log(x: Expr) -> Expr:
+    return _with_log_edges(x, _log_of_finite(x))
+
+
+def _log1p(x: Expr) -> Expr:
+    whole = x + 1
+    corrected = _log_of_finite(whole) + (x - (whole - 1)) / whole
+    return select(x.eq(0), x, _with_log_edges(whole, corrected))
+
+
+def _pow(x: Expr, y: Expr) -> Expr:
+    size = call("exp", y.to(F64) * _log(abs(x).to(F64))).to(F32)
+    size = select(abs(x).eq(1) | y.eq(0), 1.0, size)
+    is_whole = call("trunc", y).eq(y)
+    is_odd = is_whole & call("trunc", y * 0.5).ne(y * 0.5)
+    signed = select(is_odd, call("copysign", size, x), size)
+    return select((x < 0) & (x > -math.inf) & ~is_whole, math.nan, signed)
+
+
+def _erf(x: Expr) -> Expr:
+    size = minimum(abs(x), 4.0)
+    far = 1 - call("exp", _polynomial(size - 1, _ERF_FAR))
+    return select(size < 1, x * _polynomial(x * x, _ERF_NEAR), call("copysign", far, x))
+
+
+def _quadrant(x: Expr) -> tuple[Expr, Expr, Expr]:
+    """How many right angles x is closest to, and the sine and cosine of the rest."""
+    rest = x.to(F64)
+    shifted = fma(rest, 2 / math.pi, _shifter(rest))
+    turns = shifted - _shifter(rest)
+    for piece in _pieces(_HALF_PI, 32, 2 if x.dtype is F32 else 3):
+        rest = fma(turns, -piece, rest)
+    rest = rest.to(x.dtype)
+    square, count = rest * rest, 5 if x.dtype is F32 else 9
+    odd, even = ([(-1) ** n / math.factorial(2 * n + k) for n in range(1, count + 1 - k)] for k in (1, 0))
+    sine = select(x.eq(0), x, fma(rest * square, _polynomial(square, odd), rest))
+    return _bits(shifted).to(_bits(x).dtype), sine, fma(square, _polynomial(square, even), 1)
+
+
+def _sin(x: Expr, ahead: int = 0) -> Expr:
+    turns, sine, cosine = _quadrant(x)
+    value = select(((turns + ahead) & 1).eq(0), sine, cosine)
+    return select(((turns + ahead) & 2).eq(0), value, -value)
+
+
+def _tan(x: Expr) -> Expr:
+    turns, sine, cosine = _quadrant(x)
+    is_even = (turns & 1).eq(0)
+    return select(is_even, sine, -cosine) / select(is_even, cosine, sine)
+
+
+_BOTH: dict[str, Callable[..., Expr]] = {
+    "exp": _exp,
+    "expm1": _expm1,
+    "tanh": _tanh,
+    "log": _log,
+    "log1p": _log1p,
+    "sin": _sin,
+    "cos": lambda x: _sin(x, 1),
+    "tan": _tan,
+    "scale": _scale,
+    "rsqrt": lambda x: 1 / call("sqrt", x),
+}
+EXPANSIONS: dict[tuple[str, DType], Callable[..., Expr]] = {
+    **{(name, dtype): function for name, function in _BOTH.items() for dtype in (F32, F64)},
+    ("pow", F32): _pow,
+    ("erf", F32): _erf,
+    ("from_half", U16): lambda x: narrow_floats.decode_format(x, narrow_floats.FORMATS[F16]),
+    ("to_half", F32): lambda x: narrow_floats.encode_format(x, narrow_floats.FORMATS[F16]).to(U16),
+}
+"""By op and operand type. Any other function of expr.MATH calls libm for each lane."""

@@ -1,0 +1,250 @@
+"""Writes the steps, with a copy wherever two arrays might have to share memory.
+
+Time advances by two with each step: it reads at an even time, and writes at the odd one after.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from hlotext.backend.executable import nest
+from hlotext.backend.host import is_host_call
+from hlotext.backend.plan.schedule import schedule
+from hlotext.backend.plan.steps import (
+    Branch,
+    Copy,
+    HostCall,
+    Loop,
+    Place,
+    Plan,
+    Routine,
+    Run,
+    Space,
+    Step,
+    Stored,
+)
+from hlotext.ir import ops
+from hlotext.ir.attributes import Array, Literal
+from hlotext.ir.module import Computation, Instruction
+from hlotext.ir.shapes import AnyShape, Shape
+from hlotext.passes.loops import state as loop_state
+from hlotext.passes.queries import Effects
+from hlotext.syntax.header import Alias
+
+Tree = Any
+"""A Stored, a tuple of trees, or None for a token."""
+
+
+def _flat(tree: Tree) -> list[Stored]:
+    if isinstance(tree, tuple):
+        return [array for element in tree for array in _flat(element)]
+    return [] if tree is None else [tree]
+
+
+def _leaves(shape: AnyShape) -> list[Shape]:
+    return [leaf for leaf in shape.leaves() if leaf.dtype.has_data]
+
+
+class PlanBuilder:
+    def __init__(self, routine_for: Callable[[Instruction], Routine]) -> None:
+        self._routine_for = routine_for
+        self._plan = Plan([], [], [])
+        self._steps: list[Step] = self._plan.steps
+        self._now = 0
+        self._loops: list[tuple[int, list[Stored]]] = []
+        """For each enclosing loop its start, and the older arrays that every round reads."""
+        self._constants: dict[Literal | int, Stored] = {}
+
+    def build(self, entry: Computation, donated: Sequence[Alias]) -> Plan:
+        shapes = [(p.name, leaf) for p in entry.parameters for leaf in _leaves(p.shape)]
+        arguments = [
+            self._new(name, leaf.nbytes, Place(Space.ARGUMENT, number))
+            for number, (name, leaf) in enumerate(shapes)
+        ]
+        flat = iter(arguments)
+        results = _flat(self._computation(entry, [nest(p.shape, flat) for p in entry.parameters]))
+        self._plan.donated = taken = dict(donated)
+        for number, x in enumerate(self._copy_all(results)):
+            final = self._copy(x)
+            if number in taken:
+                arguments[taken[number]].storage.is_writable = True
+                _join(arguments[taken[number]], final)
+            else:
+                final.storage.place = Place(Space.RESULT, number)
+            final.end = 1 << 62
+        return self._plan
+
+    def _new(self, name: str, nbytes: int, place: Place | None = None) -> Stored:
+        array = Stored(name, nbytes, -1 if place else self._now + 1, place)
+        self._plan.arrays.append(array)
+        return array
+
+    def _step(self, step: Step, reads: Sequence[Stored | None]) -> None:
+        self._steps.append(step)
+        self._read(reads)
+        self._now += 2
+
+    def _read(self, arrays: Sequence[Stored | None]) -> None:
+        for array in filter(None, arrays):
+            array.end = max(array.end, self._now)
+            for start, outer in self._loops:
+                if array.start < start:
+                    outer.append(array)
+                    break
+
+    def _copy(self, source: Stored) -> Stored:
+        target = self._new(source.name, source.nbytes)
+        target.may_replace.append(source)
+        self._step(Copy(source, target), [source])
+        return target
+
+    def _copy_all(self, sources: Sequence[Stored]) -> list[Stored]:
+        """Copies from which all can move on to their places, even if those hold other sources."""
+        return [self._copy(source) for source in sources]
+
+    def _computation(self, computation: Computation, arguments: Sequence[Tree]) -> Tree:
+        trees: dict[Instruction, Tree] = {}
+        for i in schedule(computation):
+            if isinstance(i.op, ops.Parameter):
+                trees[i] = arguments[i.op.number]
+            else:
+                trees[i] = self._instruction(i, [trees[x] for x in i.operands])
+        return trees[computation.root]
+
+    def _instruction(self, i: Instruction, operands: list[Tree]) -> Tree:
+        match i.op:
+            case ops.Tuple():
+                return tuple(operands)
+            case ops.GetTupleElement(index=index):
+                return operands[0][index]
+            case ops.Reshape():
+                return operands[0]
+            case ops.AfterAll():
+                return None
+            case ops.Constant(literal=literal):
+                return self._constant(i.name, literal)
+            case ops.While() as op:
+                return self._while(i, op, operands[0])
+            case ops.Conditional() as op:
+                return self._conditional(i, op, operands)
+        if is_host_call(i):
+            outputs = [self._new(i.name, leaf.nbytes) for leaf in _leaves(i.shape)]
+            inputs = _flat(tuple(operands))
+            self._step(HostCall(i, inputs, outputs), inputs)
+        elif not i.shape.nbytes:
+            outputs = [self._new(i.name, 0) for _ in _leaves(i.shape)]
+        else:
+            outputs = self._run(i, operands)
+        return nest(i.shape, iter(outputs))
+
+    def _constant(self, name: str, literal: Literal) -> Tree:
+        if isinstance(literal.value, tuple):
+            return tuple(self._constant(name, element) for element in literal.value)
+        array: Array = literal.array
+        key = literal if array.size == 1 else id(array)
+        if key not in self._constants:
+            place = Place(Space.CONSTANT, len(self._plan.constants))
+            self._plan.constants.append(np.asarray(array, order="C"))
+            self._constants[key] = self._new(name, array.nbytes, place)
+        return self._constants[key]
+
+    def _run(self, i: Instruction, operands: list[Stored]) -> list[Stored]:
+        routine = self._routine_for(i)
+        updated = {out: self._copy(operands[number]) for out, number in routine.updates.items()}
+        inputs = [x if routine.reads(number) else None for number, x in enumerate(operands)]
+        outputs = []
+        for number, leaf in enumerate(i.shape.leaves()):
+            outputs.append(updated.get(number) or self._new(i.name, leaf.nbytes))
+            if number not in updated:
+                outputs[-1].may_replace = list(_shareable(routine, number, leaf.nbytes, inputs))
+        scratch = self._new(f"scratch of {i.name}", routine.scratch_bytes) if routine.scratch_bytes else None
+        for array in updated.values():
+            array.end = self._now + 1
+        self._step(Run(i, routine, inputs, outputs, scratch), inputs)
+        return outputs
+
+    def _block(self, write: Callable[[], Tree]) -> tuple[list[Step], Tree]:
+        outer, self._steps = self._steps, []
+        result = write()
+        inner, self._steps = self._steps, outer
+        return inner, result
+
+    def _while(self, i: Instruction, op: ops.While, start: Tree) -> Tree:
+        starts = _flat(start)
+        changing = [n for n, changes in enumerate(_changing(i)) if changes]
+        before = {n: self._copy(starts[n]) for n in changing}
+        self._loops.append((self._now, []))
+        self._now += 2
+        state = {n: self._successor(x) for n, x in before.items()}
+        for n in changing:
+            before[n].end = self._now
+        self._now += 2
+
+        def whole(parts: dict[int, Stored]) -> Tree:
+            return nest(i.shape, iter([parts.get(n, x) for n, x in enumerate(starts)]))
+
+        count = None if Effects().within([op.condition]) else loop_state.trip_count(i)
+        condition, goes_on = list[Step](), self._new(i.name, 0)
+        if count is None:
+            condition, goes_on = self._block(lambda: self._computation(op.condition, [whole(state)]))
+        self._read([goes_on, *state.values()])
+        self._now += 2
+
+        def one_round() -> dict[int, Stored]:
+            ends = _flat(self._computation(op.body, [whole(state)]))
+            waiting = self._copy_all([ends[n] for n in changing])
+            return {n: _join(state[n], self._copy(x)) for n, x in zip(changing, waiting, strict=True)}
+
+        body, ends = self._block(one_round)
+        self._step(Loop(i, condition, goes_on, body, count), [*self._loops.pop()[1], *ends.values()])
+        return whole(ends)
+
+    def _successor(self, array: Stored) -> Stored:
+        """Another name for the same memory, from now on."""
+        return _join(array, self._new(array.name, array.nbytes))
+
+    def _conditional(self, i: Instruction, op: ops.Conditional, operands: list[Tree]) -> Tree:
+        selector, results = operands[0], list[Stored]()
+        self._read([selector])
+        self._now += 2
+
+        def one_branch(computation: Computation, argument: Tree) -> list[Stored]:
+            waiting = self._copy_all(_flat(self._computation(computation, [argument])))
+            ends = [self._copy(x) for x in waiting]
+            for earlier, end in zip(results, ends, strict=False):
+                _join(earlier, end)
+            self._read(ends)
+            self._now += 2
+            return ends
+
+        branches = []
+        for pair in zip(op.branch_computations, operands[1:], strict=True):
+            steps, results = self._block(lambda: one_branch(*pair))  # noqa: B023  Called at once.
+            branches.append(steps)
+        self._step(Branch(i, selector, branches), results)
+        return nest(i.shape, iter(results))
+
+
+def _join(earlier: Stored, later: Stored) -> Stored:
+    earlier.storage.arrays.append(later)
+    later.storage = earlier.storage
+    return later
+
+
+def _shareable(routine: Routine, output: int, nbytes: int, inputs: list[Stored | None]) -> Iterator[Stored]:
+    for x in dict.fromkeys(inputs):
+        if x is not None and x.nbytes == nbytes:
+            numbers = [number for number, other in enumerate(inputs) if other is x]
+            if all(routine.may_share(output, number) for number in numbers):
+                yield x
+
+
+def _changing(loop_instruction: Instruction) -> list[bool]:
+    """For each array of a loop's state, whether a round may change it."""
+    loop = loop_state.Loop.of(loop_instruction)
+    if loop is None:
+        return [True] * len(_leaves(loop_instruction.shape))
+    return [not loop.is_invariant(n) for n, x in enumerate(loop.updates) for _ in _leaves(x.shape)]

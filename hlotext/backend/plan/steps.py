@@ -1,0 +1,137 @@
+"""What a plan is made of."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from hlotext.ir.attributes import Array
+from hlotext.ir.module import Instruction
+
+
+class Space(enum.Enum):
+    ARGUMENT = "argument"
+    RESULT = "result"
+    CONSTANT = "constant"
+    ARENA = "arena"
+
+
+class Place(NamedTuple):
+    space: Space
+    number: int = 0
+    offset: int = 0
+
+    def __str__(self) -> str:
+        name = "arena" if self.space is Space.ARENA else f"{self.space.value} {self.number}"
+        return f"{name}+{self.offset}" if self.offset or self.space is Space.ARENA else name
+
+
+class Storage:
+    """Memory that several arrays use, one after the other."""
+
+    def __init__(self, array: Stored, place: Place | None) -> None:
+        self.arrays = [array]
+        """In the order of time."""
+        self.place = place
+        self.is_writable = place is None or place.space is Space.RESULT
+
+
+class Stored:
+    """One array, from the step that writes it to the last one that reads it."""
+
+    def __init__(self, name: str, nbytes: int, start: int, place: Place | None = None) -> None:
+        self.name, self.nbytes, self.start, self.end = name, nbytes, start, start
+        self.storage = Storage(self, place)
+        self.may_replace: list[Stored] = []
+        """The arrays that the step which writes this one may overwrite as it reads them."""
+
+    @property
+    def place(self) -> Place:
+        assert self.storage.place is not None
+        return self.storage.place
+
+
+class Routine(Protocol):
+    """What the plan must know of a backend's code for one instruction."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def scratch_bytes(self) -> int: ...
+
+    @property
+    def updates(self) -> dict[int, int]:
+        """Outputs that start out as an operand, with its number."""
+
+    def reads(self, operand: int) -> bool: ...
+
+    def may_share(self, output: int, operand: int) -> bool: ...
+
+
+@dataclass(eq=False)
+class Run:
+    instruction: Instruction
+    routine: Routine
+    inputs: list[Stored | None]
+    """None for an operand that the routine does not read."""
+    outputs: list[Stored]
+    scratch: Stored | None
+
+
+@dataclass(eq=False)
+class HostCall:
+    instruction: Instruction
+    inputs: list[Stored]
+    outputs: list[Stored]
+
+
+@dataclass(eq=False)
+class Copy:
+    source: Stored
+    target: Stored
+
+
+@dataclass(eq=False)
+class Loop:
+    instruction: Instruction
+    condition: list[Step]
+    goes_on: Stored
+    body: list[Step]
+    trip_count: int | None
+    """Where this is known the condition is empty, and nothing writes `goes_on`."""
+
+
+@dataclass(eq=False)
+class Branch:
+    instruction: Instruction
+    selector: Stored
+    branches: list[list[Step]]
+
+
+Step = Run | HostCall | Copy | Loop | Branch
+
+
+@dataclass(eq=False)
+class Plan:
+    steps: list[Step]
+    arrays: list[Stored]
+    constants: list[Array]
+    donated: dict[int, int] = field(default_factory=dict)
+    """The results that take an argument's memory, with its number."""
+    temp_bytes: int = 0
+
+
+def blocks_of(step: Step) -> list[list[Step]]:
+    if isinstance(step, Loop):
+        return [step.condition, step.body]
+    return step.branches if isinstance(step, Branch) else []
+
+
+def all_steps(steps: list[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        for block in blocks_of(step):
+            yield from all_steps(block)

@@ -1,0 +1,219 @@
+"""Decides which values are computed once, at their own index, and which inside their users.
+
+The former are anchors. One backward sweep carries to each instruction the ways in which anchors
+read it, so the choice sees every user at once.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from hlotext.ir import ops
+from hlotext.ir.module import Computation, Instruction
+from hlotext.ir.ops.elementwise import Transcendental
+from hlotext.ir.shapes import Shape
+from hlotext.passes.fusion import roles
+from hlotext.passes.queries import ELEMENTWISE
+
+MAX_KERNEL_SIZE = 600
+"""Instructions. Past this, registers spill and LLVM slows down."""
+_CHEAP = 4
+_CHEAP_SCALAR = 24
+_COSTLY = 10
+_MAX_INLINE_PARTS = 4
+_COSTLY_OPS = (Transcendental, ops.Power, ops.Divide, ops.Remainder, ops.Atan2, ops.Gather)
+_WHOLE_ARRAY = roles.UPDATING | {ops.Sort}
+_SAME_INDEX = ELEMENTWISE | {ops.Reshape, ops.BitcastConvert}
+
+
+class Access(NamedTuple):
+    anchor: Instruction
+    path: int
+    """Equal for reads at the same index; 0 where that is the anchor's own row-major index."""
+    is_repeated: bool
+
+
+class Cone(NamedTuple):
+    """What it takes to compute a value again from values that are in memory anyway."""
+
+    cost: int
+    bytes_read: int
+
+
+class Anchors:
+    def __init__(self, computation: Computation, device: str) -> None:
+        self._is_gpu = device == "gpu"
+        self.reasons: dict[Instruction, str] = {}
+        """Each anchor, with the reason why it is one."""
+        self.inlined: set[Instruction] = set()
+        self.kept: set[Instruction] = {computation.root}
+        """What must exist whole, because something other than a kernel reads it."""
+        self.reads: dict[Instruction, dict[Instruction, bool]] = {}
+        """For each anchor its sources, and whether it reads each only at its own index."""
+        self.sizes: dict[Instruction, int] = {}
+        self._accesses: dict[Instruction, set[Access]] = {}
+        self._paths: dict[tuple[int, Instruction, int], int] = {}
+        self._kernel_ops = set(filter(roles.is_kernel_op, computation.instructions))
+        self._updated = {
+            _viewed(target)
+            for i in self._kernel_ops
+            if type(i.op) in roles.UPDATING
+            for target in i.operands[: roles.updated_operands(i)]
+        }
+        self._cones = self._find_cones(computation)
+        for instruction in reversed(computation.instructions):
+            self._visit(instruction, self._accesses.pop(instruction, set()))
+
+    def _find_cones(self, computation: Computation) -> dict[Instruction, Cone]:
+        cones: dict[Instruction, Cone] = {}
+        users = computation.users()
+        for i in computation.instructions:
+            if i not in self._kernel_ops or roles.has_own_loop(i) or type(i.op) in _WHOLE_ARRAY:
+                continue
+            cost, bytes_read = _own_cost(i), 0
+            for x in dict.fromkeys(i.operands):
+                cone = cones.get(x)
+                is_shared = len(users[x]) > 1 or x.array.size < i.array.size
+                if cone is None or (is_shared and cone.cost and not _is_cheap(x, cone)):
+                    cone = Cone(0, x.shape.nbytes)
+                if x.array.size > 1 or i.array.size == 1:  # A loop computes a scalar just once.
+                    cost, bytes_read = cost + cone.cost, bytes_read + cone.bytes_read
+            if type(i.op) in (ops.Slice, ops.DynamicSlice):
+                bytes_read = bytes_read * i.array.size // i.operands[0].array.size
+            cones[i] = Cone(cost, bytes_read)
+        return cones
+
+    def _visit(self, i: Instruction, accesses: set[Access]) -> None:
+        is_view = i in self.kept and isinstance(i.op, ops.Reshape)
+        if roles.is_scalar_constant(i):
+            self.inlined.add(i)
+        elif i not in self._kernel_ops:
+            self.kept.update((i, *i.operands))
+            self._note_reads(i, accesses)
+        elif not accesses and i not in self.kept:
+            return
+        elif not is_view and (reason := self._why_anchor(i, accesses)):
+            self.reasons[i], self.reads[i], self.sizes[i] = reason, {}, 1
+            self._note_reads(i, accesses)
+            self._pass_on(i, {Access(i, 0, False)}, is_anchor=True)
+        else:
+            self.inlined.add(i)
+            self.kept.update(i.operands if is_view else ())
+            for access in accesses:
+                self.sizes[access.anchor] += 1
+            self._pass_on(i, accesses, is_anchor=False)
+
+    def _note_reads(self, source: Instruction, accesses: set[Access]) -> None:
+        for anchor, path, _ in accesses:
+            reads = self.reads[anchor]
+            reads[source] = reads.get(source, True) and not path
+
+    def _why_anchor(self, i: Instruction, accesses: set[Access]) -> str | None:
+        kind = type(i.op)
+        if roles.has_own_loop(i):
+            return "it has a loop of its own"
+        if kind in _WHOLE_ARRAY:
+            return "it works on a whole array in place"
+        if i in self.kept:
+            return "it is needed whole, as a result or by an instruction that is no loop"
+        if kind in (ops.Slice, ops.DynamicSlice, ops.Gather) and _viewed(i.operands[0]) in self._updated:
+            return "its operand is updated in place, so it must be read first"
+        is_free = kind in (ops.Broadcast, ops.Iota, ops.Reshape)
+        if not is_free and any(self.sizes[a.anchor] >= MAX_KERNEL_SIZE for a in accesses):
+            return f"a kernel holds at most {MAX_KERNEL_SIZE} instructions"
+        if kind in roles.MOVEMENT:
+            return None
+        is_repeated = any(access.is_repeated for access in accesses)
+        is_cheap = _is_cheap(i, self._cones[i]) and kind not in (ops.Pad, ops.Concatenate)
+        if kind is ops.Concatenate and not self._has_few_cheap_parts(i):
+            return "each of its parts is best written by a loop of its own"
+        if is_repeated and not (is_cheap and self._may_repeat(i, accesses)):
+            return "a user reads each element several times, and would compute it as often"
+        if len(accesses) > 1 and not is_cheap:
+            return "it is read in several places, and costs too much to compute in each"
+        return None
+
+    def _has_few_cheap_parts(self, concatenate: Instruction) -> bool:
+        costs = [self._cones[x].cost for x in concatenate.operands if x in self._cones]
+        return len(concatenate.operands) <= _MAX_INLINE_PARTS and sum(costs) <= _CHEAP
+
+    def _may_repeat(self, i: Instruction, accesses: set[Access]) -> bool:
+        """A product or a window reads an element far more often than a broadcast does."""
+        if isinstance(i.op, ops.Convert) or i.array.size == 1:
+            return True
+        often = (ops.Dot, ops.Convolution, ops.ReduceWindow)
+        return not any(a.is_repeated and isinstance(a.anchor.op, often) for a in accesses)
+
+    def _pass_on(self, i: Instruction, accesses: set[Access], is_anchor: bool) -> None:
+        whole = len(i.operands) if self._needs_whole_operands(i) else roles.updated_operands(i)
+        for number, x in enumerate(i.operands):
+            seen = accesses
+            keeps_index = type(i.op) in _SAME_INDEX and x.array.size == i.array.size
+            keeps_index |= is_anchor and not number and type(i.op) is ops.Reduce and roles.has_own_loop(i)
+            if not keeps_index:
+                repeats = _repeats(i, number)
+                seen = {
+                    Access(a.anchor, self._path(a.path, i, number), a.is_repeated or repeats)
+                    for a in accesses
+                }
+            if number < whole:
+                self.kept.add(x)
+                self.reads[i][x] = False
+            elif x in self._accesses:
+                self._accesses[x] |= seen
+            else:
+                self._accesses[x] = set(seen)
+
+    def _needs_whole_operands(self, i: Instruction) -> bool:
+        if self._is_gpu and (roles.is_matrix_product(i) or isinstance(i.op, ops.Convolution)):
+            return True
+        return isinstance(i.op, ops.Sort)
+
+    def _path(self, before: int, i: Instruction, number: int) -> int:
+        return self._paths.setdefault((before, i, number), len(self._paths) + 1)
+
+    def whole_operands(self, anchor: Instruction) -> tuple[Instruction, ...]:
+        is_all = self._needs_whole_operands(anchor)
+        return anchor.operands[: None if is_all else roles.updated_operands(anchor)]
+
+
+def _viewed(x: Instruction) -> Instruction:
+    while isinstance(x.op, ops.Reshape):
+        x = x.operands[0]
+    return x
+
+
+def _own_cost(i: Instruction) -> int:
+    if type(i.op) in roles.MOVEMENT:
+        return 0
+    if isinstance(i.op, (*_COSTLY_OPS, ops.Reduce)) or i.dtype.is_complex:
+        return _COSTLY
+    return 1
+
+
+def _is_cheap(i: Instruction, cone: Cone) -> bool:
+    if not isinstance(i.shape, Shape):
+        return False
+    if i.shape.size == 1:
+        return cone.cost <= _CHEAP_SCALAR
+    return cone.cost <= _CHEAP and cone.bytes_read <= 1.25 * i.shape.nbytes
+
+
+def _repeats(i: Instruction, number: int) -> bool:
+    """Whether computing all of i reads an element of this operand more than once."""
+    op, x = i.op, i.operands[number]
+    match op:
+        case ops.Sort():
+            return True
+        case ops.Dot():
+            return roles.dot_sizes(i)[2 - number] > 1
+        case ops.Convolution():
+            return True
+        case ops.ReduceWindow():
+            return any(w.stride < w.size for w in op.window) or not x.dims
+        case ops.Gather():
+            is_hoisted = not op.offset_dims or op.offset_dims[-1] == len(i.dims) - 1
+            return not is_hoisted if number else i.array.size > x.array.size
+        case ops.Scatter() | ops.Concatenate() | ops.Reduce() | ops.Pad() | ops.DynamicUpdateSlice():
+            return not x.dims
+    return x.array.size < i.array.size

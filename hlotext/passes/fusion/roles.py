@@ -1,0 +1,89 @@
+"""The part that each op can play in a kernel. The fusion passes and the lowering share this."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from hlotext.ir import ops
+from hlotext.ir.module import Instruction
+from hlotext.ir.shapes import Shape
+from hlotext.passes.queries import ELEMENTWISE, constant_array, is_elementwise, other_axes
+from hlotext.passes.vectorise import can_vectorise
+
+MOVEMENT = frozenset(
+    {ops.Broadcast, ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse, ops.DynamicSlice, ops.Iota}
+)
+"""These only change an index, so every user repeats them for free."""
+REDUCING = frozenset({ops.Reduce, ops.ReduceWindow, ops.Dot, ops.Convolution})
+UPDATING = frozenset({ops.DynamicUpdateSlice, ops.Scatter})
+_OTHERS = {ops.Pad, ops.Concatenate, ops.Gather, ops.Sort}
+_CORE = (ELEMENTWISE - {ops.StochasticConvert}) | MOVEMENT | REDUCING | UPDATING | _OTHERS
+_LONGEST_UNROLLED = 4
+_ROWS = re.compile(r'\{"rows":\[([0-9,]+)\]\}')
+
+_LIBRARY_DOT_SIZE = 1 << 18
+_SKINNY = 4
+
+
+def is_kernel_op(instruction: Instruction) -> bool:
+    """Whether generated code computes this, when it stands alone or in a fusion."""
+    kind, shape = type(instruction.op), instruction.shape
+    if kind is ops.BitcastConvert:
+        return is_elementwise(instruction) and 0 not in instruction.dims
+    if kind not in _CORE or 0 in (shape.dims if type(shape) is Shape else shape.leaves()[0].dims):
+        return False
+    return not instruction.op.callee_fields or can_vectorise(instruction.op.callees[0])
+
+
+def is_scalar_constant(instruction: Instruction) -> bool:
+    array = constant_array(instruction)
+    return array is not None and array.size == 1
+
+
+def reduced_count(reduce: Instruction) -> int:
+    assert isinstance(reduce.op, ops.Reduce)
+    return math.prod(reduce.operands[0].dims[axis] for axis in reduce.op.dimensions)
+
+
+def has_own_loop(instruction: Instruction) -> bool:
+    """A short reduction has none: it is written out, and fuses as an elementwise op does."""
+    if isinstance(instruction.op, ops.Reduce) and isinstance(instruction.shape, Shape):
+        return reduced_count(instruction) > _LONGEST_UNROLLED
+    return type(instruction.op) in REDUCING
+
+
+def updated_operands(instruction: Instruction) -> int:
+    """How many leading operands the result starts out as."""
+    if isinstance(instruction.op, ops.Scatter):
+        return len(instruction.operands) // 2
+    return int(isinstance(instruction.op, ops.DynamicUpdateSlice))
+
+
+def dot_sizes(dot: Instruction) -> tuple[int, int, int, int]:
+    """The batch, the rows, the columns, and the length of each sum."""
+    op, (lhs, rhs) = dot.op, dot.operands
+    assert isinstance(op, ops.Dot)
+    rows = other_axes(len(lhs.dims), op.lhs_batch_dims, op.lhs_contracting_dims)
+    columns = other_axes(len(rhs.dims), op.rhs_batch_dims, op.rhs_contracting_dims)
+    groups = ((lhs, op.lhs_batch_dims), (lhs, rows), (rhs, columns), (lhs, op.lhs_contracting_dims))
+    batch, m, n, k = (math.prod(x.dims[axis] for axis in axes) for x, axes in groups)
+    return batch, m, n, k
+
+
+def is_matrix_product(instruction: Instruction) -> bool:
+    """Whether a dot is large and square enough for a GPU to run it in tiles, on its own."""
+    if not isinstance(instruction.op, ops.Dot):
+        return False
+    batch, m, n, k = dot_sizes(instruction)
+    return min(m, n, k) > _SKINNY and batch * m * n * k >= _LIBRARY_DOT_SIZE
+
+
+def rows_annotation(rows: tuple[int, ...]) -> dict[str, str]:
+    return {"backend_config": f'{{"rows":[{",".join(map(str, rows))}]}}'}
+
+
+def rows_of(fusion: Instruction) -> tuple[int, ...] | None:
+    """The sizes of the loops over rows, if row-fusion made this instruction."""
+    match = _ROWS.fullmatch(fusion.annotations.get("backend_config", ""))
+    return tuple(map(int, match[1].split(","))) if match else None

@@ -1,0 +1,135 @@
+"""Joins nests that work on the same rows, as in softmax, normalisation and attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from hlotext.ir import dtypes, ops
+from hlotext.ir.module import Computation, Instruction
+from hlotext.ir.patterns import accumulation_type, simple_reducer
+from hlotext.passes.fusion import roles
+from hlotext.passes.fusion.graph import Graph, Group
+from hlotext.passes.fusion.row_locality import leading_reduced, shares_of_inputs, shares_of_operand
+
+_MAX_NESTS = 16
+_MIN_ROWS = 8
+_MIN_PRODUCT_ROWS = 16
+_MAX_PRODUCT_BYTES = 512 << 10
+"""A product's other operand is read again for each block of rows, so it must stay in cache."""
+_MAX_ROW_BYTES = {"cpu": 256 << 10, "gpu": 40 << 10}
+_MAX_COLUMN_BYTES = 64 << 10
+_SMALL = 2048
+"""Elements. A GPU runs nests up to this size in one block, because a launch costs more."""
+_WORTH_SHARING = 32 << 10
+
+
+class Rows(NamedTuple):
+    count: int  # type: ignore[assignment]
+    nests: int
+    nbytes: int
+    """Of all the nests' results."""
+    product_rows: frozenset[tuple[int, int]]
+    """For each matrix product, the rows of all its matrices and the rows of one."""
+    is_small: bool
+
+
+class RowFusion(Graph[Rows]):
+    def __init__(self, computation: Computation, device: str) -> None:
+        super().__init__(computation)
+        self._device = device
+        self._shares: dict[Instruction, dict[Instruction, int]] = {}
+        self._totals: set[Instruction] = set()
+        """Values that are complete only after the last row."""
+        users = computation.users()
+        for i in computation.instructions:
+            if i in self.group_of:
+                continue
+            elements = [x for x in users[i] if isinstance(x.op, ops.GetTupleElement)]
+            is_taken_apart = len(elements) == len(users[i]) and i is not computation.root
+            rows = self._rows(i, elements) if is_taken_apart or not i.shape.leaves()[1:] else None
+            shares = self._shares.get(i, {})
+            shared = [x for x, n in shares.items() if n > 1 and x.shape.nbytes >= _WORTH_SHARING]
+            self.add([i, *elements] if rows else [i], rows, dict.fromkeys(i.operands), shared)
+
+    def _rows(self, i: Instruction, elements: list[Instruction]) -> Rows | None:
+        body, outputs, sources = [i], [i], {x: x for x in i.operands}
+        if isinstance(i.op, ops.Fusion) and roles.rows_of(i) is None:
+            body, root = i.op.calls.instructions, i.op.calls.root
+            outputs = list(root.operands) if isinstance(root.op, ops.Tuple) else [root]
+            sources = dict(zip(i.op.calls.parameters, i.operands, strict=True))
+        elif not roles.is_kernel_op(i) or isinstance(i.op, ops.Reshape):
+            return None
+        if any(type(x.op) in roles.UPDATING or isinstance(x.op, ops.Sort) for x in outputs):
+            return None
+        hero = next(filter(roles.has_own_loop, body), None)
+        sizes = [leaf.size for x in outputs for leaf in x.shape.leaves()]
+        rows = Rows(sizes[0], 1, i.shape.nbytes, frozenset(), max(sizes) <= _SMALL)
+        if isinstance(outputs[0].op, ops.Concatenate) and len(outputs) == 1:
+            rows = rows._replace(count=math.prod(i.dims[: outputs[0].op.dimensions[0]]))
+        if hero is not None:
+            found = self._with_loop(rows, hero)
+            if found is None:
+                return None
+            rows = found
+            if isinstance(hero.op, ops.Reduce) and leading_reduced(hero) > 1:
+                size = hero.shape.leaves()[0].size
+                self._totals.update(x for x in elements or [i] if x.shape.leaves()[0].size == size)
+        shares = shares_of_inputs(body, outputs)
+        self._shares[i] = own = {}
+        for inner, outer in sources.items():
+            own[outer] = math.gcd(own.get(outer, 0), shares.get(inner, 1))
+        return rows
+
+    def _with_loop(self, rows: Rows, hero: Instruction) -> Rows | None:
+        op, x = hero.op, hero.operands[0]
+        is_small = rows.is_small and all(y.array.size <= 4 * _SMALL for y in hero.operands)
+        rows = rows._replace(count=shares_of_operand(hero, 0), is_small=is_small)
+        if isinstance(op, ops.Reduce) and leading_reduced(hero) > 1:
+            is_bounded = hero.shape.nbytes <= _MAX_COLUMN_BYTES and self._device == "cpu"
+            splits = is_bounded and simple_reducer(op.to_apply)
+            return rows._replace(count=leading_reduced(hero) if splits else 1)
+        if isinstance(op, ops.Convolution) or (self._device == "gpu" and roles.is_matrix_product(hero)):
+            return None
+        if isinstance(op, ops.Dot) and self._device == "cpu":
+            batch, m, n, k = roles.dot_sizes(hero)
+            dtype = accumulation_type(hero)
+            fits = n * k * dtype.nbytes <= _MAX_PRODUCT_BYTES and dtype in (dtypes.F32, dtypes.F64)
+            if m < _MIN_PRODUCT_ROWS or not fits or x.array.size != rows.count * k:
+                return None
+            return rows._replace(product_rows=frozenset([(batch * m, m)]))
+        return rows
+
+    def combine(self, first: Group[Rows], second: Group[Rows]) -> Rows | str:
+        a, b = first.info, second.info
+        assert a and b
+        count, is_small = math.gcd(a.count, b.count), a.is_small and b.is_small
+        problem = None
+        for user in second.members:
+            for source, shares in self._shares.get(user, {}).items():
+                if self.group_of[source] is first:
+                    count = 1 if source in self._totals else math.gcd(count, shares)
+                    if count == 1 and problem is None:
+                        problem = f"a row of {user.name} needs all of {source.name}"
+        products = a.product_rows | b.product_rows
+        merged = Rows(count, a.nests + b.nests, a.nbytes + b.nbytes, products, is_small)
+        if is_small and self._device == "gpu" and merged.nbytes <= _MAX_ROW_BYTES["gpu"]:
+            return merged
+        if count < _MIN_ROWS:
+            return problem or f"they share {count} rows, too few to spread over threads"
+        if any(rows != count for rows, _ in products):
+            return "the rows that they share are not those of the matrix product"
+        if products and math.gcd(*(m for _, m in products)) < _MIN_PRODUCT_ROWS:
+            return "their matrix products have too few rows in common"
+        if merged.nests > _MAX_NESTS or merged.nbytes > count * _MAX_ROW_BYTES[self._device]:
+            return "a row of them all would not stay in fast memory"
+        return merged
+
+    def describe(self, group: Group[Rows]) -> tuple[str, Mapping[str, str]] | None:
+        rows = group.info
+        if rows is None or rows.nests == 1:
+            return None
+        inner = math.gcd(rows.count, *(m for _, m in rows.product_rows))
+        sizes = (rows.count,) if inner == rows.count else (rows.count // inner, inner)
+        return "kCustom", roles.rows_annotation(sizes)
