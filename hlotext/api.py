@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from hlotext.collector import paused_collector
 from hlotext.ir import verifier
 from hlotext.ir.errors import Source
 from hlotext.ir.module import Module
 from hlotext.syntax import files
+
+if TYPE_CHECKING:
+    from hlotext.backend.executable import Executable
+    from hlotext.passes.pipeline import Observer, UserPass
 
 
 def parse(text: str | bytes, verify: bool = True, *, name: str = "<text>") -> Module:
@@ -34,11 +40,57 @@ def module_from(source: Source, verify: bool = True) -> Module:
     return module
 
 
-def compile(module: Module, device: str = "cpu") -> Executable:
-    from hlotext.backend.executable import Options
-    from hlotext.backend.registry import find_backend
-    from hlotext.backend.support import check_runnable
+def optimize(
+    module: Module,
+    passes: Sequence[str | UserPass] | None = None,
+    *,
+    device: str = "cpu",
+    disable_passes: Sequence[str] = (),
+    on_change: Observer | None = None,
+) -> Module:
+    """A new module, after the whole pipeline or the given passes.
 
-    check_runnable(module)
+    `on_change` is called with the pass's name and the module after each pass that changed it.
+    """
+    from hlotext.passes.pipeline import Pipeline
+
+    _check_module(module)
     with paused_collector():
-        return find_backend(device).compile(module, Options())
+        pipeline = Pipeline(module.clone(), device, _names(disable_passes), on_change)
+        if passes is None:
+            return pipeline.run_all()
+        pipeline.run(_names(passes) if isinstance(passes, str) else passes)
+        return pipeline.module
+
+
+def compile(
+    module: Module,
+    device: str = "cpu",
+    *,
+    threads: int | None = None,
+    disable_passes: Sequence[str] = (),
+    donate: bool = False,
+    frozen: Mapping[str, Any] | None = None,
+    cpu: str | None = None,
+    replicas: int | None = None,
+    partitions: int | None = None,
+    communicator: Any = None,
+) -> Executable:
+    """A function of the module's arguments. docs/python.md describes the options."""
+    from hlotext.backend.driver import compile_module
+    from hlotext.backend.executable import Options
+    from hlotext.passes.constants import freeze
+
+    _check_module(module)
+    options = Options(threads, _names(disable_passes), donate, cpu)
+    module = freeze(module, frozen) if frozen else module
+    return compile_module(module, device, options, (replicas, partitions), communicator)
+
+
+def _names(names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(filter(None, names.split(",")) if isinstance(names, str) else names)
+
+
+def _check_module(module: object) -> None:
+    if not isinstance(module, Module):
+        raise TypeError(f"needs a module from hlotext.parse, but got a {type(module).__name__}")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -113,6 +114,10 @@ class Executable:
     def run(self, arrays: list[Array]) -> list[Array]:
         """Flat results, in memory of their own, for arrays that `signature.flatten` gave."""
         raise NotImplementedError
+
+    def repeatable(self, arrays: list[Array]) -> Callable[[], object]:
+        """One whole call, for timing, with the arguments already where the device wants them."""
+        return functools.partial(self, *arrays)
 
     def timed_run(self, arrays: list[Array]) -> list[Event]:
         """Run once and give each step's time. It needs `Options.profile`."""

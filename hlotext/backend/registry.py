@@ -51,7 +51,17 @@ def find_backend(device: str) -> Backend:
                 message = f"the backend of device {device!r} ({entry_point.value}) failed to load"
                 raise HloError(f"{message}: {error}") from error
             return backend
-    raise HloError(f"there is no device {device!r}; the devices are {', '.join(device_names())}")
+    raise _unknown(device)
+
+
+def check_device(device: str) -> None:
+    """Without loading its backend."""
+    if device not in BUILT_IN and device not in [name.replace("_", "-") for name in device_names()]:
+        raise _unknown(device)
+
+
+def _unknown(device: str) -> HloError:
+    return HloError(f"there is no device {device!r}; the devices are {', '.join(device_names())}")
 
 
 def device_names() -> list[str]:

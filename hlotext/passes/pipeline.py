@@ -89,6 +89,11 @@ _RESTRUCTURING = [
 _SHORT_NAMES = {"licm": "while-loop-invariant-code-motion", "inline": "call-inliner"}
 
 
+def describe_passes() -> str:
+    width = max(map(len, PASSES))
+    return "\n".join(f"{p.name:{width}}  {p.summary}" + " (required)" * p.is_required for p in PASSES.values())
+
+
 def find_pass(name: str) -> Pass:
     name = name.strip().replace("_", "-")
     name = _SHORT_NAMES.get(name, name)

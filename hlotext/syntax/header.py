@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from hlotext.ir.attributes import Dims
@@ -63,3 +64,20 @@ def _find(shape: AnyShape, path: Dims) -> tuple[int, AnyShape] | None:
 
 def _array_count(shape: AnyShape) -> int:
     return sum(leaf.dtype.has_data for leaf in shape.leaves())
+
+
+def write_aliases(module: Module, pairs: list[Alias]) -> None:
+    """For a module whose parameters are all arrays."""
+    paths = list(_paths(module.entry.root.shape))
+    entries = [f"{{{','.join(map(str, paths[a.result]))}}}: ({a.argument}, {{}}, may-alias)" for a in pairs]
+    module.attributes.pop("input_output_alias", None)
+    if entries:
+        module.attributes["input_output_alias"] = f"{{ {', '.join(entries)} }}"
+
+
+def _paths(shape: AnyShape) -> Iterator[Dims]:
+    if isinstance(shape, TupleShape):
+        for index, element in enumerate(shape.elements):
+            yield from ((index, *rest) for rest in _paths(element))
+    elif shape.dtype.has_data:
+        yield ()

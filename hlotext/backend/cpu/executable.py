@@ -100,7 +100,7 @@ class CpuExecutable(Executable):
         super().__init__(signature, program.plan.temp_bytes)
         require_memory(self.temp_bytes + signature.nested_result.nbytes)
         self._donated, self._timed = program.plan.donated, program.timed_steps
-        self._timer = np.zeros(2 + 3 * _MAX_EVENTS if options.profile else 2, np.int64)
+        self._timer = np.zeros(3 + 3 * _MAX_EVENTS * options.profile, np.int64)
         self._results = [_Recycler(shape) for shape in signature.results]
         nested = signature.nested_result
         is_flat = signature.results == list(nested.elements if isinstance(nested, TupleShape) else [nested])
@@ -166,10 +166,9 @@ class CpuExecutable(Executable):
         return self.signature.flat_results(self(*arrays))
 
     def timed_run(self, arrays: list[Array]) -> list[Event]:
-        self._timer[:2] = 0, len(self._timer) // 3
+        self._timer[:3] = 0, len(self._timer) // 3 - 1, threading.get_ident()
         self(*arrays)
-        count = min(self._timer[:2])
-        rows = self._timer[2 : 2 + 3 * count].reshape(-1, 3).tolist()
+        rows = self._timer[3 : 3 + 3 * min(self._timer[:2])].reshape(-1, 3).tolist()
         return [Event(*step_name(self._timed[step]), start / 1e9, end / 1e9) for step, start, end in rows]
 
 

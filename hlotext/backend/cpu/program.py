@@ -188,14 +188,15 @@ class Program:
         return "clock"
 
     def _recorder(self) -> str:
-        """The timer is a count, a capacity, and that many (step, start, end)."""
+        """The timer is a count, a capacity, the thread to time, and then rows of (step, start, end)."""
         if "record" not in self.unit:
             f = self.unit.function("record", parameters(timer="ptr", step="i64", start="i64"))
             timer, step, start = f.parameters
             end, count = f.call("i64", self._clock()), f.field(timer, 0).get()
+            f.give_if(f.compare("ne", self.unit.call_external(f, "i64", "pthread_self"), f.field(timer, 2).get()))
             f.field(timer, 0).set(f.add(count, 1))
             f.give_if(f.compare("sge", count, f.field(timer, 1).get()))
-            for number, value in enumerate((step, start, end), 2):
+            for number, value in enumerate((step, start, end), 3):
                 f.field(timer, f.add(f.multiply(count, 3), number)).set(value)
             f.give()
         return "record"

@@ -26,6 +26,7 @@ from hlotext.backend.memory import require_memory
 from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction, Module
+from hlotext.ir.shapes import Shape
 
 
 class InterpretedModule(Executable):
@@ -39,7 +40,17 @@ class InterpretedModule(Executable):
         arguments = [nest(shape, flat) for _, shape in self.signature.nested_parameters]
         with np.errstate(all="ignore"):
             result = self._interpreter.call(self._module.entry, arguments)
-        return [np.array(array, order="C") for array in arrays_of(result)]
+        return list(map(_own_copy, arrays_of(result), self.signature.results))
+
+
+def _own_copy(array: Array, shape: Shape) -> Array:
+    """An axis that the shape calls static has its full size, even if a dynamic one led to it."""
+    dims = [size if axis in shape.dynamic else shape.dims[axis] for axis, size in enumerate(array.shape)]
+    if tuple(dims) == array.shape:
+        return np.array(array, order="C")
+    whole = np.zeros(dims, array.dtype)
+    whole[tuple(map(slice, array.shape))] = array
+    return whole
 
 
 class InterpreterBackend:

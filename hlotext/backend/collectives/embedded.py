@@ -1,0 +1,47 @@
+"""All devices of a module in one process, each on a thread of its own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from hlotext.backend.collectives.world import ThreadWorld
+from hlotext.backend.executable import Executable, Signature
+from hlotext.backend.memory import require_memory
+from hlotext.backend.timing import Event
+from hlotext.ir.attributes import Array
+from hlotext.ir.shapes import AnyShape, Shape, TupleShape
+
+
+def stacked_signature(signature: Signature, count: int) -> Signature:
+    """With a leading axis on every array, for the devices."""
+
+    def stacked(shape: AnyShape) -> AnyShape:
+        if isinstance(shape, TupleShape):
+            return TupleShape(tuple(map(stacked, shape.elements)))
+        dynamic = frozenset(axis + 1 for axis in shape.dynamic)
+        return Shape(shape.dtype, (count, *shape.dims), dynamic) if shape.dtype.has_data else shape
+
+    parameters = [(name, stacked(shape)) for name, shape in signature.nested_parameters]
+    return Signature(parameters, stacked(signature.nested_result))
+
+
+class EmbeddedDevices(Executable):
+    def __init__(self, one: Executable, world: ThreadWorld) -> None:
+        count = world.counts[0] * world.counts[1]
+        super().__init__(stacked_signature(one.signature, count), count * one.temp_bytes)
+        require_memory(self.temp_bytes + 2 * self.signature.nested_result.nbytes)
+        self._one, self._world = one, world
+
+    def run(self, arrays: list[Array]) -> list[Array]:
+        results = self._world.run_all(lambda device: self._one.run([x[device, ...] for x in arrays]))
+        return [np.stack(parts) for parts in zip(*results, strict=True)]
+
+    def timed_run(self, arrays: list[Array]) -> list[Event]:
+        """The steps of device 0."""
+
+        def work(device: int) -> Any:
+            return (self._one.run if device else self._one.timed_run)([x[device, ...] for x in arrays])
+
+        return list(self._world.run_all(work)[0])

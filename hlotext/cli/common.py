@@ -1,0 +1,127 @@
+"""What the commands share: argument parsing, messages, exit status and progress."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from hlotext import __version__
+from hlotext.ir.errors import HloError
+
+_PROGRESS_DELAY = 1.0
+
+
+class Parser(argparse.ArgumentParser):
+    """In a flag's name, `_` is the same as `-`."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, allow_abbrev=False, **options)
+
+    def read(self, words: Sequence[str] | None) -> argparse.Namespace:
+        self.add_argument("--version", action="version", version=f"hlotext {__version__}")
+        parts = [word.partition("=") for word in (sys.argv[1:] if words is None else words)]
+        return self.parse_args([(a.replace("_", "-") if a.startswith("--") else a) + b + c for a, b, c in parts])
+
+    def add_device(self) -> None:
+        about = "cpu (the default), gpu, gpu-sim, interpreter, or an installed backend"
+        self.add_argument("--device", "--platform", default="cpu", type=_dashed, help=about)
+
+    def add_compile_flags(self) -> None:
+        self.add_argument("--threads", type=positive, metavar="N", help="the default is all that may be used")
+        self.add_argument("--disable-passes", type=name_list, default=(), metavar="A,B", help="skip these passes")
+        self.add_argument("--fill-constants", action="store_true", help="make up the constants that a dump left out")
+
+
+def _dashed(name: str) -> str:
+    return name.replace("_", "-").lower()
+
+
+def name_list(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, (name.strip() for name in text.split(","))))
+
+
+def natural(text: str) -> int:
+    if not (text.isascii() and text.isdigit()):
+        raise argparse.ArgumentTypeError(f"needs a whole number, but got {text!r}")
+    return int(text)
+
+
+def positive(text: str) -> int:
+    if not natural(text):
+        raise argparse.ArgumentTypeError("needs a number from 1")
+    return int(text)
+
+
+def _has_colour(stream: Any) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def tell(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def report_error(error: HloError | str) -> None:
+    text = str(error)
+    text = text if "error: " in text.partition("\n")[0] else f"error: {text}"
+    tell(text.replace("error:", "\x1b[1;31merror:\x1b[0m", 1) if _has_colour(sys.stderr) else text)
+
+
+def print_changes(lines: Sequence[str]) -> None:
+    colours = {"+": "32", "-": "31", "@": "36"} if _has_colour(sys.stdout) else {}
+    for line in lines:
+        print(f"\x1b[{colours[line[:1]]}m{line}\x1b[0m" if line[:1] in colours else line)
+
+
+def run_command(command: Callable[[], int]) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError):
+            stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        status = command()
+        sys.stdout.flush()
+        return status
+    except HloError as error:
+        report_error(error)
+    except MemoryError:
+        report_error("there is not enough memory")
+    except KeyboardInterrupt:
+        tell("interrupted")
+        return 130
+    except OSError as error:  # A closed pipe or a full disk, on standard output.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            report_error(str(error))
+    return 1
+
+
+@contextlib.contextmanager
+def progress(activity: str) -> Iterator[None]:
+    """On a terminal, shows a spinner and the time once the work has taken a second."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    done = threading.Event()
+    thread = threading.Thread(target=_spin, args=(activity, done), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _spin(activity: str, done: threading.Event) -> None:
+    if done.wait(_PROGRESS_DELAY):
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as display:
+        display.add_task(activity)
+        done.wait()

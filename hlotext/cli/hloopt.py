@@ -1,0 +1,111 @@
+"""hloopt: run passes on a module, or show a later stage of its compilation."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from hlotext.cli.common import Parser, name_list, print_changes, progress, run_command
+
+if TYPE_CHECKING:
+    from hlotext.ir.errors import Source
+    from hlotext.ir.module import Module
+
+_STAGES = ("hlo", "buffer-assignment", "llvm", "asm", "cuda", "ptx")
+_SEPARATOR = "// -----"
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="hloopt", description="Run passes on an HLO module, or show its generated code.")
+    flag = parser.add_argument
+    flag("file", nargs="?", help="HLO text; - is standard input")
+    flag("--passes", type=name_list, metavar="A,B", help="run these in place of the whole pipeline")
+    flag("--list-passes", action="store_true")
+    flag("--print-changes", action="store_true", help="show what each pass changed")
+    parser.add_device()
+    flag("--stage", choices=_STAGES, default="hlo", type=lambda name: name.replace("_", "-"))
+    flag("--cpu", help="generate code for this processor, such as x86-64-v3")
+    flag("--split-input-file", action="store_true", help=f"the file holds modules between {_SEPARATOR} lines")
+    flag("--dump-to", metavar="DIR", help="write the module after every pass")
+    parser.add_compile_flags()
+    flag("-o", "--output", metavar="FILE")
+    flags = parser.read(words)
+    if flags.file is None and not flags.list_passes:
+        parser.error("needs a file, or --list-passes")
+    if flags.passes is not None and flags.stage != "hlo":
+        parser.error("--passes goes with --stage=hlo; for a later stage use --disable-passes")
+    return run_command(lambda: _run(flags))
+
+
+def _run(flags: argparse.Namespace) -> int:
+    from hlotext.api import module_from
+    from hlotext.atomic import write_text
+    from hlotext.passes.pipeline import describe_passes
+    from hlotext.syntax.files import read_file
+
+    if flags.list_passes:
+        print(describe_passes())
+        return 0
+    source = read_file(flags.file)
+    parts = _split(source) if flags.split_input_file else [source]
+    text = f"\n{_SEPARATOR}\n\n".join(_stage(module_from(part), flags) for part in parts)
+    if flags.output in (None, "-"):
+        print(text, end="")
+    else:
+        write_text(flags.output, text)
+    return 0
+
+
+def _split(source: Source) -> list[Source]:
+    from hlotext.ir.errors import Source
+    from hlotext.syntax.scanner import skip_gap
+
+    parts, lines_before = [], 0
+    for text in re.split(rf"(?m)^[ \t]*{_SEPARATOR}[ \t]*$", source.text):
+        if skip_gap(text, 0, len(text)) < len(text):
+            parts.append(Source(source.name, "\n" * lines_before + text))
+        lines_before += text.count("\n")
+    return parts
+
+
+def _stage(module: Module, flags: argparse.Namespace) -> str:
+    from hlotext.backend.driver import stage_text
+    from hlotext.backend.executable import Options
+    from hlotext.backend.registry import check_device
+    from hlotext.passes.constants import fill_constants
+
+    check_device(flags.device)
+    module = fill_constants(module, 0) if flags.fill_constants else module
+    if flags.stage == "hlo" or flags.print_changes or flags.dump_to:
+        optimized = optimize_and_dump(module, flags.passes, flags, flags.print_changes)
+        if flags.stage == "hlo":
+            return str(optimized)
+    with progress("compiling"):
+        return stage_text(module, flags.device, flags.stage, Options(flags.threads, flags.disable_passes, cpu=flags.cpu))
+
+
+def optimize_and_dump(
+    module: Module, passes: Sequence[str] | None, flags: argparse.Namespace, shows_changes: bool = False
+) -> Module:
+    from hlotext.analysis.dump import Dump, changed_lines
+    from hlotext.api import optimize
+    from hlotext.syntax.printer import print_module
+
+    dump = Dump(flags.dump_to, module) if flags.dump_to else None
+    texts = [print_module(module, brief=True)] if shows_changes else []
+
+    def on_change(name: str, changed: Module) -> None:
+        if dump:
+            dump(name, changed)
+        if shows_changes:
+            texts.append(print_module(changed, brief=True))
+            print(f"// {name}")
+            print_changes([*changed_lines(texts.pop(0), texts[0]), ""])
+
+    with progress("optimising"):
+        result = optimize(module, passes, device=flags.device, disable_passes=flags.disable_passes, on_change=on_change)
+    if dump:
+        dump.write_page()
+    return result

@@ -1,0 +1,1 @@
+"""Arrays in files, made up from a seed, and on the screen."""

@@ -1,0 +1,323 @@
+"""What each entry at the prompt does. A command's docstring is its help."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Callable
+from typing import NamedTuple
+
+import hlotext
+from hlotext.analysis.sources import SourceLines, find_instruction, op_name
+from hlotext.atomic import write_text
+from hlotext.backend.driver import stage_text
+from hlotext.backend.executable import Options
+from hlotext.backend.memory import format_bytes
+from hlotext.data.display import show_array
+from hlotext.data.inputs import converted, parameter_number
+from hlotext.ir import ops
+from hlotext.ir.attributes import Array
+from hlotext.ir.errors import HloError, suggestion
+from hlotext.ir.module import Module
+from hlotext.ir.ops.rules import counted
+from hlotext.repl.op_help import explain_op
+from hlotext.repl.statements import statements
+from hlotext.repl.workspace import State, Workspace
+from hlotext.syntax.files import clean_source, read_file
+from hlotext.syntax.literals import read_literal
+from hlotext.syntax.parser import has_computations
+from hlotext.syntax.printer import Printer, print_module
+from hlotext.syntax.scanner import skip_gap, without_comments
+
+
+class Reply(NamedTuple):
+    text: str
+    language: str = ""
+    """hlo, diff, llvm, asm or cuda, for highlighting."""
+
+
+class Quit(Exception):
+    pass
+
+
+class Command(NamedTuple):
+    usage: str
+    run: Callable[..., Reply | str]
+
+
+COMMANDS: dict[str, Command] = {}
+
+
+def _command(usage: str) -> Callable[[Callable[..., Reply | str]], Callable[..., Reply | str]]:
+    def register(run: Callable[..., Reply | str]) -> Callable[..., Reply | str]:
+        COMMANDS[usage.split()[0]] = Command(usage, run)
+        return run
+
+    return register
+
+
+def execute(workspace: Workspace, text: str, line_number: int = 1) -> Reply:
+    text = text.removeprefix("\ufeff")
+    if text.lstrip().startswith(":"):
+        reply = _run_command(workspace, text.strip())
+        return Reply(reply) if isinstance(reply, str) else reply
+    if skip_gap(text, 0, len(text)) == len(text):
+        return Reply("")
+    source = clean_source("\n" * (line_number - 1) + text, "<input>")
+    if not has_computations(source.text):
+        return _instruction_reply(workspace, workspace.append(source).name)
+    if re.search(r"(?m)^\s*(?:HloModule|ENTRY)\b", without_comments(source.text)):
+        workspace.load(source)
+        return Reply(_summary(workspace.module))
+    return Reply(f"defined {', '.join(c.name for c in workspace.define(source))}")
+
+
+def _run_command(workspace: Workspace, text: str) -> Reply | str:
+    name, rest = (*text.split(None, 1), "")[:2]
+    name = {":q": ":quit", ":exit": ":quit", ":h": ":help", ":?": ":help"}.get(name, name)
+    if name not in COMMANDS:
+        raise HloError(f"there is no command {name}{suggestion(name, COMMANDS) or '; try :help'}")
+    usage, run = COMMANDS[name]
+    try:
+        words = rest.split(None, 1) if name == ":set" else shlex.split(rest)
+    except ValueError as error:
+        raise HloError(f"{error}; usage: {usage}") from None
+    slots = usage.split()[1:]
+    if len(words) < sum("[" not in s for s in slots) or (len(words) > len(slots) and "..." not in usage):
+        raise HloError(f"usage: {usage}")
+    return run(workspace, *words)
+
+
+def _instruction_reply(workspace: Workspace, name: str) -> Reply:
+    root = workspace.module.entry.root
+    try:
+        arrays, is_made_up = workspace.value_of(root)
+    except HloError as error:
+        return Reply(f"{name} = {root.shape}  // no value: {error.message}", "hlo")
+    shown = [show_array(array) for array in arrays]
+    is_array = len(shown) == 1 and root.shape in root.shape.leaves()
+    text = shown[0] if is_array else f"({', '.join(shown)})" if shown else str(root.shape)
+    return Reply(f"{name} = {text}" + "  // from made-up inputs" * is_made_up, "hlo")
+
+
+def _summary(module: Module) -> str:
+    computations = module.computations
+    count = sum(len(computation.instructions) for computation in computations)
+    sizes = (len(computations), "computation"), (count, "instruction"), (len(module.entry.parameters), "parameter")
+    return f"{module.name}: {', '.join(counted(*size) for size in sizes)}"
+
+
+@_command(":load FILE")
+def _load(workspace: Workspace, path: str) -> str:
+    """Read a module from a file."""
+    workspace.load(read_file(os.path.expanduser(path)))
+    return _summary(workspace.module)
+
+
+@_command(":save FILE")
+def _save(workspace: Workspace, path: str) -> str:
+    """Write the module as HLO text."""
+    write_text(os.path.expanduser(path), str(workspace.module))
+    return f"wrote {path}"
+
+
+@_command(":show [NAME]")
+def _show(workspace: Workspace, name: str | None = None) -> Reply:
+    """Show the module, a computation, or an instruction with its operands, users and source line."""
+    module = workspace.module
+    if name is None:
+        return Reply(print_module(module, brief=True), "hlo")
+    printer = Printer(module.computations, brief=True)
+    for computation, own_name in printer.computation_names.items():
+        if own_name == name.lstrip("%") and not any(i.name == own_name for i in module.entry.instructions):
+            return Reply(printer.computation(computation), "hlo")
+    computation, instruction = find_instruction(module, name)
+    lines = [f"// in {computation.name}", printer.instruction(instruction)]
+    for title, others in (("operands", instruction.operands), ("users", computation.users()[instruction])):
+        lines += [f"// {title}", *(f"  {printer.instruction(x)}" for x in dict.fromkeys(others))] * bool(others)
+    origin = [text for text in (SourceLines(module).python_line(instruction), op_name(instruction)) if text]
+    return Reply("\n".join(lines + [f"// from {', '.join(origin)}"] * bool(origin)), "hlo")
+
+
+@_command(":set PARAMETER VALUE")
+def _set(workspace: Workspace, name: str, value: str) -> Reply:
+    """Give an input its value: a literal such as {1, 2}, one number for all, or an array file."""
+    parameters, notes = workspace.parameters(), list[str]()
+    number = int(name) if name.isdecimal() and int(name) < len(parameters) else parameter_number(name, parameters)
+    if number is None:
+        raise HloError(f"there is no parameter {name}{suggestion(name, [n for n, _ in parameters])}")
+    name, shape = parameters[number]
+    value = value.removeprefix("=").strip().removeprefix(str(shape)).strip()
+    if re.search(r"\.(npy|npz|safetensors)['\"]?$", value):
+        array = converted(value, _from_file(value.strip("'\""), number, workspace), name, shape, notes.append)
+    else:
+        literal = read_literal(value, shape if "{" in value else shape.with_dims(()))
+        if literal.value is None:
+            raise HloError("{...} gives no values")
+        array = literal.array if "{" in value else literal.array.repeat(shape.size).reshape(shape.dims)
+    workspace.change(workspace.state._replace(inputs=workspace.state.inputs | {name: array}))
+    return Reply("\n".join([*(f"// {note}" for note in notes), f"{name} = {show_array(array)}"]), "hlo")
+
+
+def _from_file(path: str, number: int, workspace: Workspace) -> Array:
+    arrays, parameters = hlotext.load_arrays(os.path.expanduser(path)), workspace.parameters()
+    for key, array in arrays.items():
+        if len(arrays) == 1 or parameter_number(key, parameters) == number:
+            return array
+    raise HloError(f"{path} has no array named {parameters[number][0]} or arg{number}")
+
+
+@_command(":run")
+def _run(workspace: Workspace) -> Reply:
+    """Compile the module for the device, run it and show its results."""
+    results, unset = workspace.compile().run(workspace.arguments()), workspace.unset_parameters()
+    note = f"// made-up inputs for {', '.join(unset[:6])}{', ...' * (len(unset) > 6)}"
+    return Reply("\n".join([note] * bool(unset) + [f"out{n} = {show_array(x)}" for n, x in enumerate(results)]), "hlo")
+
+
+@_command(":device [NAME]")
+def _device(workspace: Workspace, name: str | None = None) -> str:
+    """Show or choose the device: cpu, gpu, gpu-sim or interpreter."""
+    if name is not None:
+        workspace.change(workspace.state)
+        workspace.choose_device(name.replace("_", "-"))
+    return f"the device is {workspace.state.device}"
+
+
+@_command(":passes [all|NAME...]")
+def _passes(workspace: Workspace, *names: str) -> Reply | str:
+    """List the passes, or run all of them or the named ones and show what each changed."""
+    from hlotext.analysis.dump import changed_lines
+    from hlotext.passes.pipeline import describe_passes
+
+    if not names:
+        return f"{describe_passes()}\n\n:passes all runs the pipeline, and :passes NAME... some of it."
+    texts, lines = [print_module(workspace.module, brief=True)], list[str]()
+
+    def on_change(name: str, module: Module) -> None:
+        texts.append(print_module(module, brief=True))
+        lines.extend([f"== {name}", *changed_lines(texts.pop(0), texts[0])])
+
+    chosen = None if names == ("all",) else ",".join(names)
+    module = hlotext.optimize(workspace.module, chosen, device=workspace.state.device, on_change=on_change)
+    if lines:
+        workspace.change(workspace.state._replace(module=module))
+    return Reply("\n".join(lines), "diff") if lines else "nothing changed"
+
+
+@_command(":fuse")
+def _fuse(workspace: Workspace) -> Reply:
+    """Simplify and fuse the module, and show kernels and bytes moved before and after."""
+    before = hlotext.cost(workspace.module)
+    module = hlotext.optimize(workspace.module, device=workspace.state.device)
+    after = hlotext.cost(module)
+    workspace.change(workspace.state._replace(module=module))
+    traffic = " -> ".join(format_bytes(found["bytes"]) for found in (before, after))
+    figures = f"// kernels: {before['kernels']} -> {after['kernels']}; bytes moved: {traffic}"
+    return Reply(f"{print_module(module, brief=True)}\n{figures}", "hlo")
+
+
+@_command(":why A B")
+def _why(workspace: Workspace, first: str, second: str) -> str:
+    """Say why two instructions are not fused."""
+    return hlotext.why_not_fused(workspace.module, first, second, workspace.state.device)
+
+
+def _stage(workspace: Workspace, device: str, name: str) -> Reply:
+    return Reply(stage_text(workspace.module, device, name, Options()), name)
+
+
+@_command(":llvm")
+def _llvm(workspace: Workspace) -> Reply:
+    """Show the LLVM IR for the CPU."""
+    return _stage(workspace, "cpu", "llvm")
+
+
+@_command(":asm")
+def _asm(workspace: Workspace) -> Reply:
+    """Show the CPU's assembly code."""
+    return _stage(workspace, "cpu", "asm")
+
+
+@_command(":cuda")
+def _cuda(workspace: Workspace) -> Reply:
+    """Show the CUDA C for the GPU."""
+    return _stage(workspace, "gpu", "cuda")
+
+
+@_command(":buffers")
+def _buffers(workspace: Workspace) -> str:
+    """Show the steps of a call, and where each array lives."""
+    device = workspace.state.device
+    return _stage(workspace, "cpu" if device == "interpreter" else device, "buffer-assignment").text
+
+
+@_command(":cost")
+def _cost(workspace: Workspace) -> str:
+    """Count FLOPs, bytes moved and peak memory."""
+    from hlotext.analysis.cost import describe_cost
+
+    return describe_cost(hlotext.cost(workspace.module, 5))
+
+
+@_command(":time")
+def _time(workspace: Workspace) -> str:
+    """Time repeated calls on the device."""
+    from hlotext.analysis.profile import describe_times, time_calls
+
+    return describe_times(time_calls(workspace.compile().repeatable(workspace.arguments())), workspace.state.device)
+
+
+@_command(":profile")
+def _profile(workspace: Workspace) -> str:
+    """Time each kernel."""
+    return str(hlotext.profile(workspace.module, *workspace.arguments(), device=workspace.state.device))
+
+
+@_command(":graph FILE [NAME]")
+def _graph(workspace: Workspace, path: str, around: str | None = None) -> str:
+    """Draw the module, or one instruction's neighbourhood, in a .dot or .svg file."""
+    from hlotext.analysis.graph import write_graph
+
+    write_graph(os.path.expanduser(path), hlotext.graph(workspace.module, around))
+    return f"wrote {path}"
+
+
+@_command(":undo")
+def _undo(workspace: Workspace) -> str:
+    """Take back the last change."""
+    workspace.undo()
+    module = workspace.state.module
+    return f"undone; the root is {module.entry.root.name}" if module else "undone; there is no module"
+
+
+@_command(":reset")
+def _reset(workspace: Workspace) -> str:
+    """Start again with no module."""
+    workspace.change(State(device=workspace.state.device))
+    return "cleared; :undo brings it back"
+
+
+@_command(":help [OPCODE]")
+def _help(workspace: Workspace, topic: str | None = None) -> Reply | str:
+    """List the commands, or explain an op with an example."""
+    if topic in ops.BY_OPCODE:
+        return Reply(explain_op(topic, _replay), "hlo")
+    names = list(COMMANDS) if topic is None else [":" + topic.lstrip(":")]
+    if names[0] not in COMMANDS:
+        raise HloError(f"there is no opcode or command {topic}{suggestion(str(topic), [*ops.BY_OPCODE, *COMMANDS])}")
+    lines = [f"{COMMANDS[name].usage:23}{COMMANDS[name].run.__doc__}" for name in names]
+    intro = "Type an instruction, such as x = f32[2] constant({1, 2}) or y = add(x, x), or paste a module.\n"
+    return "\n".join([intro] * (topic is None) + lines)
+
+
+def _replay(script: str) -> str:
+    workspace = Workspace()
+    return [execute(workspace, statement) for _, statement in statements(script.splitlines())][-1].text
+
+
+@_command(":quit")
+def _quit(workspace: Workspace) -> str:
+    """Leave. So does Ctrl-D."""
+    raise Quit
