@@ -72,6 +72,8 @@ def compile(
     donate: bool = False,
     frozen: Mapping[str, Any] | None = None,
     cpu: str | None = None,
+    graphs: bool = True,
+    check_kernels: bool = False,
     replicas: int | None = None,
     partitions: int | None = None,
     communicator: Any = None,
@@ -82,7 +84,7 @@ def compile(
     from hlotext.passes.constants import freeze
 
     _check_module(module)
-    options = Options(threads, _names(disable_passes), donate, cpu)
+    options = Options(threads, _names(disable_passes), donate, cpu, graphs=graphs, check_kernels=check_kernels)
     module = freeze(module, frozen) if frozen else module
     return compile_module(module, device, options, (replicas, partitions), communicator)
 

@@ -16,6 +16,7 @@ from hlotext.backend.memory import format_bytes
 from hlotext.backend.timing import Event
 from hlotext.data.display import format_seconds, format_table
 from hlotext.ir.module import Module
+from hlotext.ir.ops.rules import counted
 
 SIMULATED = "gpu-sim runs CUDA C on the host for testing: its times say nothing about a GPU"
 _MOST_ROWS = 25
@@ -83,7 +84,7 @@ class Profile:
             rates = [f"{row[key] / seconds / 1e9:.1f}" for key in ("flops", "bytes")]
             share = f"{row['seconds'] / max(total, 1e-9):.0%}"
             rows.append([name, str(row["calls"]), format_seconds(row["seconds"]), share, *rates, row["source"]])
-        lines = [format_table(rows, (0, 6)), f"{len(kernels)} kernels, {format_seconds(total)} in all"]
+        lines = [format_table(rows, (0, 6)), f"{counted(len(kernels), 'kernel')}, {format_seconds(total)} in all"]
         return "\n".join(lines + [SIMULATED] * (self._device == "gpu-sim"))
 
 

@@ -17,7 +17,7 @@ from hlotext.passes.queries import control_computations
 def why_not_fused(module: Module, first: str, second: str, device: str = "cpu") -> str:
     """The reason, as a sentence or two. It also says so if they are fused."""
     originals = [find_instruction(module, name)[1] for name in (first, second)]
-    pipeline = Pipeline(module.clone(), device)
+    pipeline = Pipeline(module.clone(), device, ["constant-folding"])
     pipeline.run_until_fusion()
     places = [_survivor(pipeline.module, original) for original in originals]
     if not places[0] or not places[1]:

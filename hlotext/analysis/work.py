@@ -10,6 +10,7 @@ from hlotext.ir.module import Computation, Instruction
 from hlotext.ir.ops.base import Trait
 from hlotext.ir.shapes import Shape
 from hlotext.passes.loops.state import trip_count
+from hlotext.passes.loops.trip_counts import stated_trip_count
 
 VIEWS = (
     *(ops.Parameter, ops.Constant, ops.Tuple, ops.GetTupleElement, ops.Bitcast, ops.Reshape),
@@ -22,8 +23,8 @@ _SLICING = (ops.Slice, ops.DynamicSlice, ops.Gather)
 
 
 def rounds_of(loop: Instruction) -> int | None:
-    stated = re.search(r'known_trip_count\W+n\W+(\d{1,18})', loop.annotations.get("backend_config", ""))
-    return int(stated[1]) if stated else trip_count(loop)
+    counted = trip_count(loop)
+    return stated_trip_count(loop) if counted is None else counted
 
 
 def flops(i: Instruction) -> int:

@@ -30,6 +30,10 @@ class Options:
     cpu: str | None = None
     """An LLVM name such as `haswell`; None for the host's."""
     profile: bool = False
+    graphs: bool = True
+    """Whether a GPU replays launches as CUDA graphs."""
+    check_kernels: bool = False
+    """Whether gpu-sim looks for races and overruns."""
     world: World | None = field(default=None, compare=False, repr=False)
     """The devices that collectives talk to; None for one. It never changes generated code."""
 

@@ -33,6 +33,8 @@ def main(words: Sequence[str] | None = None) -> int:
     flag("--debug-nans", action="store_true", help="find the first NaN that reaches a result")
     flag("--dump-to", metavar="DIR", help="write the module after every pass")
     parser.add_compile_flags()
+    flag("--no-graphs", action="store_true", help="on a GPU, launch each kernel without CUDA graphs")
+    flag("--check-kernels", action="store_true", help="on gpu-sim, look for races and overruns")
     flag("--replicas", type=positive, metavar="N", help="in place of the module's replica_count")
     flag("--partitions", type=positive, metavar="N", help="in place of the module's num_partitions")
     flag("--mpi", action="store_true", help="run one device for each MPI rank")
@@ -45,7 +47,7 @@ class _Run:
         from hlotext.backend.executable import Options
 
         self.flags = flags
-        self.options = Options(flags.threads, flags.disable_passes)
+        self.options = Options(flags.threads, flags.disable_passes, graphs=not flags.no_graphs, check_kernels=flags.check_kernels)
         self.communicator: Any = None
         self.is_first = True
 

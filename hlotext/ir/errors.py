@@ -93,5 +93,6 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     import difflib
 
     alike = [choice for choice in choices if abs(len(choice) - len(word)) < 12][:20_000]
-    close = difflib.get_close_matches(word[:100], alike, n=1)
+    close = difflib.get_close_matches(word[:100], alike, n=3)
+    close.sort(key=lambda choice: choice[:1] != word[:1])
     return f"; did you mean {close[0]}?" if close else ""

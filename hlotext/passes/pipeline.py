@@ -16,6 +16,8 @@ from hlotext.passes.dce import eliminate_dead_code
 from hlotext.passes.expand import layouts, loops, markers, numerical, random, sorts, windows
 from hlotext.passes.expand.collectives import expand_collectives
 from hlotext.passes.expand.empty import remove_empty_arrays
+from hlotext.passes.expand.products import rewrite_products
+from hlotext.passes.loops.trip_counts import annotate_trip_counts
 from hlotext.passes.fusion import fuse_loops, fuse_rows
 from hlotext.passes.loops.invariant_motion import hoist_invariants
 from hlotext.passes.loops.simplify import simplify_conditionals, simplify_loops
@@ -76,11 +78,13 @@ PASSES = {
         Pass("while-loop-invariant-code-motion", "Hoist what no round changes", hoist_invariants),
         Pass("sort-keys", "Sort on integer keys, not with a comparator", sorts.sort_on_keys),
         Pass("optimization-barrier-expander", "Remove opt-barrier", markers.remove_barriers, True),
+        Pass("while-loop-trip-count-annotator", "Count each loop's rounds", annotate_trip_counts, True),
+        Pass("gemm-rewriter", "Shape products for cuBLAS, on a GPU", rewrite_products, takes_device=True),
         Pass("fusion", "Group instructions into loop nests", fuse_loops, takes_device=True),
         Pass("row-fusion", "Run neighbouring nests row by row", fuse_rows, takes_device=True),
     )
 }  # fmt: skip
-_LOWERING = [name for name, entry in PASSES.items() if entry.is_required][:-1]
+_LOWERING = [name for name, entry in PASSES.items() if entry.is_required][:5]
 _CLEAN_UP = ["tuple-simplifier", "algsimp", "constant-folding", "cse", "dce"]
 _RESTRUCTURING = [
     *("simplify-conditional", "simplify-while-loops", "while-loop-unroller"),
@@ -140,8 +144,9 @@ class Pipeline:
             if not changed:
                 break
             self.run(_CLEAN_UP)
-        if self.run(["optimization-barrier-expander"]):
+        if self.run(["optimization-barrier-expander", "gemm-rewriter"]):
             self.run(["tuple-simplifier", "dce"])
+        self.run(["while-loop-trip-count-annotator"])
 
     def run(self, passes: Sequence[str | UserPass]) -> bool:
         found = [find_pass(item) if isinstance(item, str) else item for item in passes]

@@ -210,7 +210,8 @@ def _passes(workspace: Workspace, *names: str) -> Reply | str:
 def _fuse(workspace: Workspace) -> Reply:
     """Simplify and fuse the module, and show kernels and bytes moved before and after."""
     before = hlotext.cost(workspace.module)
-    module = hlotext.optimize(workspace.module, device=workspace.state.device)
+    # Folding would leave nothing to fuse in a module that was typed from constants.
+    module = hlotext.optimize(workspace.module, device=workspace.state.device, disable_passes=["constant-folding"])
     after = hlotext.cost(module)
     workspace.change(workspace.state._replace(module=module))
     traffic = " -> ".join(format_bytes(found["bytes"]) for found in (before, after))

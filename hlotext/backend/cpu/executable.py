@@ -67,7 +67,7 @@ _UNUSED = [sys.getrefcount(pair[0]) for pair in [_aligned_block(0)]][0]  # noqa:
 
 class _HostCalls:
     def __init__(self, calls: Sequence[HostCall], options: Options) -> None:
-        self._calls = [(host_function_into(c.instruction, options), *_shapes(c)) for c in calls]
+        self._calls = [(host_function_into(c.instruction, options), c.shapes, len(c.inputs)) for c in calls]
         self._failure = threading.local()
         self.callback = _HOST_FUNCTION(self._run)
 
@@ -83,11 +83,6 @@ class _HostCalls:
 
     def raise_failure(self) -> None:
         raise vars(self._failure).pop("error", KeyboardInterrupt())
-
-
-def _shapes(call: HostCall) -> tuple[list[Shape], int]:
-    parts = (*call.instruction.operands, call.instruction)
-    return [leaf for x in parts for leaf in x.shape.leaves() if leaf.dtype.has_data], len(call.inputs)
 
 
 def _array_at(address: int | None, shape: Shape) -> Array:

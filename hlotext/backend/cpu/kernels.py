@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from hlotext.backend.cpu.matmul import RowProduct, as_product, emit_product
+from hlotext.backend.cpu.matmul import RowProduct, emit_product, product_cycles, tiled_product
 from hlotext.backend.cpu.nests import emit_nest
 from hlotext.backend.cpu.ranges import Grid, balanced, blocks, ceil_div
 from hlotext.backend.cpu.scatter import emit_scatter
@@ -38,7 +38,7 @@ def emit_kernel(function: KernelFunction, kernel: Kernel) -> None:
             emit_scatter(function, stage)
         elif isinstance(stage, Sort):
             emit_sort(function, stage)
-        elif product := as_product(stage):
+        elif product := tiled_product(stage):
             emit_product(function, product)
         else:
             _emit_alone(function, stage)
@@ -98,7 +98,7 @@ def _streamed_block(nest: Nest, schedule: Schedule, tasks: int) -> int | None:
 def _rows_per_block(nests: Sequence[Nest], kernel: Kernel) -> int:
     count, row = volume(kernel.rows), kernel.rows[-1]
     arrays = [b for b in (*kernel.read, *kernel.outputs) if b.size % count == 0]
-    if any(as_product(nest, row) for nest in nests):
+    if any(tiled_product(nest, row) for nest in nests):
         fitting = _PRODUCT_BLOCK_BYTES * count // max(1, sum(b.nbytes for b in kernel.locals))
         return balanced(row.extent, min(max(fitting, 12), 48), 6)
     fitting = _BLOCK_BYTES * count // max(1, sum(b.nbytes for b in set(arrays)))
@@ -115,9 +115,9 @@ def _emit_rows(
 ) -> None:
     *outer, row = rows
     target, is_summed = function.target, any(row in nest.reduced for nest in nests)
-    products = {n: p for n in nests if row in n.axes and (p := as_product(n, row)) and _has_rows(p.batch + p.rows, rows, p.rows)}
+    products = {n: p for n in nests if row in n.axes and (p := tiled_product(n, row)) and _has_rows(p.batch + p.rows, rows, p.rows)}
     cycles = sum(
-        products[n].cycles(target) if n in products else max(choose_schedule(n, {}, target).cycles, _memory_cycles(n))
+        product_cycles(products[n], target) if n in products else max(choose_schedule(n, {}, target).cycles, _memory_cycles(n))
         for n in nests
     )
     tasks = function.task_count(cycles, 2) if is_summed else function.task_count(cycles)

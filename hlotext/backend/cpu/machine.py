@@ -32,11 +32,13 @@ _machine = functools.cache(_new_machine)
 
 
 def _prepared(text: str, target: Target) -> Any:
-    """Vectors and loops are explicit, so the only pass that pays is the one that makes registers."""
+    """Vectors and loops are explicit, so only the passes that turn stack slots into registers pay."""
     machine, module = _machine(target), llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
     passes = llvm.create_new_module_pass_manager()
+    if "alwaysinline" in text:
+        passes.add_always_inliner_pass()
     passes.add_sroa_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(0)))
     return module

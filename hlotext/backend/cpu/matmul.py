@@ -7,8 +7,6 @@ The rest of the nest runs on each finished tile while that is in cache.
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from hlotext.backend.cpu import llvm
 from hlotext.backend.cpu.llvm import Int, Value, as_value, scalar_type
 from hlotext.backend.cpu.micro_kernel import micro_kernel, tile_shape
@@ -18,6 +16,7 @@ from hlotext.backend.cpu.target import Target
 from hlotext.backend.cpu.workers import KernelFunction, Worker
 from hlotext.backend.kernel.expr import Expr, Load, Substitution
 from hlotext.backend.kernel.index import Axis
+from hlotext.backend.kernel.products import Product, as_product
 from hlotext.backend.kernel.program import Buffer, Nest, Role, Store, volume
 from hlotext.ir.dtypes import F32, F64, S32
 
@@ -31,43 +30,22 @@ _DEEP_TILE_ROWS = 384
 _STRIDED_DEPTH = 256
 
 
-class Product(NamedTuple):
-    nest: Nest
-    left: Expr
-    right: Expr
-    batch: list[Axis]
-    rows: list[Axis]
-    columns: list[Axis]
-
-    def cycles(self, target: Target) -> float:
-        lanes = target.lanes(self.left.dtype)
-        columns = round_up(volume(self.columns), lanes)
-        return volume([*self.batch, *self.rows, *self.nest.reduced]) * columns / lanes / 2
+def tiled_product(nest: Nest, row_axis: Axis | None = None) -> Product | None:
+    """The nest as a product, if that is large enough for tiles and has a type for them."""
+    product = as_product(nest, _SHORTEST_SIDE, row_axis) if nest.points >= _LEAST_PRODUCTS else None
+    return product if product and product.left.dtype in (F32, F64, S32) else None
 
 
-def as_product(nest: Nest, row_axis: Axis | None = None) -> Product | None:
-    if nest.factors is None or nest.factors[0].dtype not in (F32, F64, S32) or not nest.results:
-        return None
-    left, right = nest.factors
-    only_left, only_right = (
-        [axis for axis in nest.axes if axis in one.depends and axis not in other.depends]
-        for one, other in ((left, right), (right, left))
-    )
-    sides = (volume(only_left), volume(only_right), volume(nest.reduced))
-    if min(sides) < _SHORTEST_SIDE or nest.points < _LEAST_PRODUCTS:
-        return None
-    # Vectors run along the side that the result has in a row.
-    if row_axis in only_right if row_axis else nest.axes[-1] in only_left:
-        left, right, only_left, only_right = right, left, only_right, only_left
-    batch = [axis for axis in nest.axes if axis not in only_left + only_right]
-    return Product(nest, left, right, batch, only_left, only_right)
+def product_cycles(product: Product, target: Target) -> float:
+    vectors = ceil_div(volume(product.columns), target.lanes(product.left.dtype))
+    return volume([*product.batch, *product.rows, *product.nest.reduced]) * vectors / 2
 
 
 def emit_product(kernel: KernelFunction, product: Product) -> None:
-    tiling = Tiling(product, kernel.target, kernel.task_count(product.cycles(kernel.target), 2))
+    tiling = Tiling(product, kernel.target, kernel.task_count(product_cycles(product, kernel.target), 2))
     batches = Grid(dict.fromkeys(product.batch, 1))
     tasks = batches.count * tiling.panels.count * tiling.tiles.count
-    with kernel.worker(tasks, product.cycles(kernel.target)) as worker:
+    with kernel.worker(tasks, product_cycles(product, kernel.target)) as worker:
         emitter, f = ProductEmitter(worker, tiling, 1), worker.f
         for task in worker.tasks():
             panel = f.divide(task, tiling.tiles.count)

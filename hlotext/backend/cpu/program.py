@@ -7,8 +7,9 @@ The first three are tables of pointers. The status is 0, or what a function in t
 
 from __future__ import annotations
 
+import contextlib
 import enum
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from hlotext.backend.cpu.kernels import emit_kernel
 from hlotext.backend.cpu.llvm import NULL, Function, Unit, Value, constant, parameters
@@ -17,7 +18,7 @@ from hlotext.backend.cpu.workers import ALIGNMENT, KernelFunction
 from hlotext.backend.kernel.lower import copy_kernel, kernel_name, lower, structure_of
 from hlotext.backend.kernel.program import Kernel
 from hlotext.backend.plan import make_plan
-from hlotext.backend.plan.steps import Branch, Copy, HostCall, Loop, Run, Space, Step, Stored
+from hlotext.backend.plan.steps import Branch, Copy, HostCall, Loop, Run, Space, Step, Storage, Stored, all_steps, arrays_of
 from hlotext.ir.module import Instruction, Module
 from hlotext.syntax.header import Alias
 
@@ -26,6 +27,8 @@ _STEPS_PER_FUNCTION = 100
 """LLVM's time grows faster than a function's length."""
 _POLL_CYCLES = 50_000_000
 _STEP_CYCLES = 10
+_TINY_CYCLES = 300
+_REGISTER_BYTES = 64
 _HOST_CYCLES = 100_000
 _LARGEST_PLAIN_COPY = 256 << 10
 
@@ -80,6 +83,7 @@ class Program:
         self.timed_steps: list[Run | HostCall | Copy] = []
         self.has_loops = False
         self._parts = 0
+        self._on_stack: dict[Storage, Value] = {}
         self.entry = self._function(ENTRY, "")
         self.cycles = self._steps(self.entry, self.plan.steps)
         self.entry.give(0)
@@ -111,14 +115,15 @@ class Program:
 
     def _step(self, f: Function, step: Step) -> float:
         if isinstance(step, Loop):
-            return self._loop(f, step)
+            with self._small_state_in_registers(f, step):
+                return self._loop(f, step)
         if isinstance(step, Branch):
             return self._branch(f, step)
         start = f.call("i64", self._clock()) if self._is_timed else None
         if isinstance(step, Run):
             assert isinstance(step.routine, CpuRoutine)
             arrays = [x for x in (*step.inputs, *step.outputs, step.scratch) if x]
-            f.call("void", step.routine.name, *[_address(f, x) for x in arrays])
+            f.call("void", step.routine.name, *[self._address(f, x) for x in arrays])
             cycles = step.routine.cycles
         else:
             cycles = self._copy(f, step) if isinstance(step, Copy) else self._host_call(f, step)
@@ -129,7 +134,7 @@ class Program:
         return cycles
 
     def _copy(self, f: Function, copy: Copy) -> float:
-        nbytes, source, target = copy.source.nbytes, _address(f, copy.source), _address(f, copy.target)
+        nbytes, source, target = copy.source.nbytes, self._address(f, copy.source), self._address(f, copy.target)
         if nbytes <= _LARGEST_PLAIN_COPY or self._threads == 1:
             f.copy_bytes(target, source, nbytes)
             return nbytes / 16
@@ -142,11 +147,33 @@ class Program:
         arrays = call.inputs + call.outputs
         table = f.stack(f"[{len(arrays)} x ptr]", "buffers", 8)
         for number, array in enumerate(arrays):
-            f.field(table, number, "ptr").set(_address(f, array))
+            f.field(table, number, "ptr").set(self._address(f, array))
         host = f.field(f.parameters[-1], Context.HOST, "ptr").get()
         _stop_on_failure(f, f.call("i32", host.ref, len(self.host_calls), table))
         self.host_calls.append(call)
         return _HOST_CYCLES
+
+    @contextlib.contextmanager
+    def _small_state_in_registers(self, f: Function, loop: Loop) -> Iterator[None]:
+        """In a loop of tiny kernels, calls and trips through memory would be most of the time."""
+        steps = list(all_steps([loop]))
+        routines = [s.routine for s in steps if isinstance(s, Run) and isinstance(s.routine, CpuRoutine)]
+        if self._on_stack or len(steps) > _STEPS_PER_FUNCTION or any(r.cycles > _TINY_CYCLES for r in routines):
+            yield
+            return
+        for routine in routines:
+            routine.function.attributes = "nounwind alwaysinline"
+        arrays = [x for step in steps for group in arrays_of(step) for x in group]
+        small = {x.storage: x for x in arrays if 0 < x.nbytes <= _REGISTER_BYTES}
+        homes = {storage: self._address(f, x) for storage, x in small.items()}
+        self._on_stack = {s: f.stack(f"[{x.nbytes} x i8]", "state") for s, x in small.items()}
+        for storage, x in small.items():
+            f.copy_bytes(self._on_stack[storage], homes[storage], x.nbytes)
+        yield
+        for storage, x in small.items():
+            if storage.is_writable and storage.arrays[-1].end > loop.end:
+                f.copy_bytes(homes[storage], self._on_stack[storage], x.nbytes)
+        self._on_stack = {}
 
     def _loop(self, f: Function, loop: Loop) -> float:
         self.has_loops = True
@@ -162,13 +189,13 @@ class Program:
         with f.repeat("while") as only_while:
             cycles = self._steps(f, loop.condition)
             if loop.trip_count is None:
-                only_while(f.compare("ne", f.load("i8", _address(f, loop.goes_on)), 0))
+                only_while(f.compare("ne", f.load("i8", self._address(f, loop.goes_on)), 0))
             cycles += self._steps(f, loop.body)
             _poll(f, cycles)
         return cycles
 
     def _branch(self, f: Function, branch: Branch) -> float:
-        pointer, last = _address(f, branch.selector), len(branch.branches) - 1
+        pointer, last = self._address(f, branch.selector), len(branch.branches) - 1
         if branch.selector.nbytes == 1:
             chosen = f.cast("zext", f.compare("eq", f.load("i8", pointer), 0), "i32")
         else:
@@ -201,12 +228,13 @@ class Program:
             f.give()
         return "record"
 
-
-def _address(f: Function, array: Stored) -> Value:
-    arguments, results, constants, arena, _ = f.parameters
-    space, number, offset = array.place
-    tables = {Space.ARGUMENT: arguments, Space.RESULT: results, Space.CONSTANT: constants}
-    return f.offset(f.field(tables[space], number, "ptr").get() if space in tables else arena, offset)
+    def _address(self, f: Function, array: Stored) -> Value:
+        if array.storage in self._on_stack:
+            return self._on_stack[array.storage]
+        arguments, results, constants, arena, _ = f.parameters
+        space, number, offset = array.place
+        tables = {Space.ARGUMENT: arguments, Space.RESULT: results, Space.CONSTANT: constants}
+        return f.offset(f.field(tables[space], number, "ptr").get() if space in tables else arena, offset)
 
 
 def _stop_on_failure(f: Function, status: Value) -> None:

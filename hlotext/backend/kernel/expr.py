@@ -315,8 +315,8 @@ def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
 class Substitution:
     """Rebuilds expressions with axes and nodes replaced. What was shared stays shared."""
 
-    def __init__(self, axes: dict[Axis, Index], nodes: dict[Expr, Expr] | None = None) -> None:
-        self.axes = axes
+    def __init__(self, axes: dict[Axis, Index], nodes: dict[Expr, Expr] | None = None, buffers: dict[Buffer, Buffer] | None = None) -> None:
+        self.axes, self._buffers = axes, buffers or {}
         self.done = dict(nodes or {})
 
     def __call__(self, root: Expr) -> Expr:
@@ -328,11 +328,12 @@ class Substitution:
         return index.substitute(self.axes, self)
 
     def _rebuild(self, node: Expr, args: Sequence[Expr]) -> Expr:
-        if node.depends.isdisjoint(self.axes) and all(map(operator.is_, args, node.args)):
+        is_moved = isinstance(node, Load) and node.buffer in self._buffers
+        if not is_moved and node.depends.isdisjoint(self.axes) and all(map(operator.is_, args, node.args)):
             return node
         if isinstance(node, Load):
             guard = None if node.guard is None else self.done[node.guard]
-            return Load(node.buffer, self.index(node.index), guard)
+            return Load(self._buffers.get(node.buffer, node.buffer), self.index(node.index), guard)
         if isinstance(node, IndexValue):
             return value_of(self.index(node.index)).to(node.dtype)
         assert isinstance(node, Apply)

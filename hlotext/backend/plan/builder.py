@@ -31,7 +31,7 @@ from hlotext.ir.attributes import Array, Literal
 from hlotext.ir.module import Computation, Instruction
 from hlotext.ir.shapes import AnyShape, Shape
 from hlotext.passes.loops import state as loop_state
-from hlotext.passes.queries import Effects
+from hlotext.passes.loops.trip_counts import stated_trip_count
 from hlotext.syntax.header import Alias
 
 Tree = Any
@@ -186,7 +186,7 @@ class PlanBuilder:
         def whole(parts: dict[int, Stored]) -> Tree:
             return nest(i.shape, iter([parts.get(n, x) for n, x in enumerate(starts)]))
 
-        count = None if Effects().within([op.condition]) else loop_state.trip_count(i)
+        count = stated_trip_count(i)
         condition, goes_on = list[Step](), self._new(i.name, 0)
         if count is None:
             condition, goes_on = self._block(lambda: self._computation(op.condition, [whole(state)]))
@@ -199,7 +199,7 @@ class PlanBuilder:
             return {n: _join(state[n], self._copy(x)) for n, x in zip(changing, waiting, strict=True)}
 
         body, ends = self._block(one_round)
-        self._step(Loop(i, condition, goes_on, body, count), [*self._loops.pop()[1], *ends.values()])
+        self._step(Loop(i, condition, goes_on, body, count, self._now), [*self._loops.pop()[1], *ends.values()])
         return whole(ends)
 
     def _successor(self, array: Stored) -> Stored:

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from hlotext.ir.attributes import Array
 from hlotext.ir.module import Instruction
+from hlotext.ir.shapes import Shape
 
 
 class Space(enum.Enum):
@@ -87,6 +88,12 @@ class HostCall:
     inputs: list[Stored]
     outputs: list[Stored]
 
+    @property
+    def shapes(self) -> list[Shape]:
+        """Of the inputs, then of the outputs."""
+        parts = (*self.instruction.operands, self.instruction)
+        return [leaf for x in parts for leaf in x.shape.leaves() if leaf.dtype.has_data]
+
 
 @dataclass(eq=False)
 class Copy:
@@ -102,6 +109,8 @@ class Loop:
     body: list[Step]
     trip_count: int | None
     """Where this is known the condition is empty, and nothing writes `goes_on`."""
+    end: int
+    """An array that is read after this time outlives the loop."""
 
 
 @dataclass(eq=False)
@@ -128,6 +137,17 @@ def blocks_of(step: Step) -> list[list[Step]]:
     if isinstance(step, Loop):
         return [step.condition, step.body]
     return step.branches if isinstance(step, Branch) else []
+
+
+def arrays_of(step: Step) -> tuple[list[Stored], list[Stored]]:
+    """What the step itself reads, and what it writes."""
+    if isinstance(step, Copy):
+        return [step.source], [step.target]
+    if isinstance(step, Run):
+        return list(filter(None, step.inputs)), list(filter(None, (*step.outputs, step.scratch)))
+    if isinstance(step, HostCall):
+        return step.inputs, step.outputs
+    return [step.goes_on if isinstance(step, Loop) else step.selector], []
 
 
 def all_steps(steps: list[Step]) -> Iterator[Step]:

@@ -165,9 +165,7 @@ class Anchors:
                 self._accesses[x] = set(seen)
 
     def _needs_whole_operands(self, i: Instruction) -> bool:
-        if self._is_gpu and (roles.is_matrix_product(i) or isinstance(i.op, ops.Convolution)):
-            return True
-        return isinstance(i.op, ops.Sort)
+        return isinstance(i.op, ops.Sort) or (self._is_gpu and roles.is_matrix_product(i))
 
     def _path(self, before: int, i: Instruction, number: int) -> int:
         return self._paths.setdefault((before, i, number), len(self._paths) + 1)

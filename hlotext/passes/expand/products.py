@@ -1,0 +1,103 @@
+"""For a GPU: large dots and convolutions as the plain matrix products that a library takes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import NamedTuple
+
+from hlotext.ir import dtypes, ops
+from hlotext.ir.attributes import Dims, Padding
+from hlotext.ir.module import Instruction, Module
+from hlotext.passes.fusion import roles
+from hlotext.passes.queries import inverse, other_axes
+from hlotext.passes.rewriter import Rewriter, RuleSet
+
+LIBRARY_TYPES = (dtypes.F16, dtypes.BF16, dtypes.F32, dtypes.F64, dtypes.C64, dtypes.C128)
+_MAX_PATCH_BYTES = 1 << 30
+_LEAST_SIDE = 16
+
+_rules = RuleSet()
+
+
+def rewrite_products(module: Module, device: str) -> bool:
+    return device == "gpu" and _rules(module)
+
+
+class Matrix(NamedTuple):
+    """An operand's strides, in elements. One of the last two is 1."""
+
+    batch: int
+    free: int
+    summed: int
+
+
+def as_matrix(dims: Dims, batch: Dims, summed: Dims) -> Matrix | None:
+    strides = []
+    for group in (batch, other_axes(len(dims), batch, summed), summed):
+        steps = [(math.prod(dims[axis + 1 :]), dims[axis]) for axis in group if dims[axis] > 1]
+        if any(outer != inner * size for (outer, _), (inner, size) in itertools.pairwise(steps)):
+            return None
+        strides.append(steps[-1][0] if steps else 0)
+    return Matrix(*strides) if 1 in strides[1:] and max(strides[1:]) < 2**31 else None
+
+
+def has_library_types(product: Instruction) -> bool:
+    lhs, rhs = (x.dtype for x in product.operands)
+    widens = lhs in (dtypes.F16, dtypes.BF16) and product.dtype is dtypes.F32
+    return lhs is rhs and lhs in LIBRARY_TYPES and (product.dtype is lhs or widens)
+
+
+@_rules.on(ops.Dot)
+def matrix_operands(b: Rewriter, root: Instruction, op: ops.Dot) -> Instruction | None:
+    """dot(x, y) => dot(transpose(x), y), where x's axes do not form a batch of matrices"""
+    if not roles.is_matrix_product(root) or not has_library_types(root):
+        return None
+    for number, side in enumerate(("lhs", "rhs")):
+        x, names = root.operands[number], (f"{side}_batch_dims", f"{side}_contracting_dims")
+        batch, summed = (getattr(op, name) for name in names)
+        order = (*batch, *other_axes(len(x.dims), batch, summed), *summed)
+        if as_matrix(x.dims, batch, summed) is None and list(order) != sorted(order):
+            axes = tuple(range(len(order)))
+            op = op.replace(**dict(zip(names, (axes[: len(batch)], axes[-len(summed) :]), strict=True)))
+            operands = list(root.operands)
+            operands[number] = b.transpose(x, order)
+            return b.emit(op, root.shape, *operands)
+    return None
+
+
+@_rules.on(ops.Convolution)
+def image_to_columns(b: Rewriter, root: Instruction, op: ops.Convolution) -> Instruction | None:
+    """convolution(x, kernel) => dot(patches of x, kernel)"""
+    at, (x, kernel) = op.dim_labels, root.operands
+    features = root.dims[at.output_feature]
+    rows, depth = root.array.size // max(features, 1), kernel.array.size // max(features, 1)
+    is_plain = op.feature_group_count == op.batch_group_count == 1 and has_library_types(root)
+    if not is_plain or min(rows, depth, features) < _LEAST_SIDE or rows * depth * x.dtype.nbytes > _MAX_PATCH_BYTES:
+        return None
+    x, count = b.transpose(x, (at.input_batch, *at.input_spatial, at.input_feature)), len(op.window)
+    edges = [Padding(w.pad_low, w.pad_high, w.lhs_dilate - 1) for w in op.window]
+    if any(map(any, edges)):
+        x = b.add(ops.Pad((Padding(), *edges, Padding())), x, b.scalar(0, x.dtype))
+    places = [root.dims[axis] for axis in at.output_spatial]
+    for number, w in enumerate(op.window):
+        x = _with_taps(b, x, 1 + 2 * number, places[number], w.size, w.stride, w.rhs_dilate)
+    x = b.transpose(x, (0, *range(1, 2 * count, 2), *range(2, 2 * count + 1, 2), 2 * count + 1))
+    if flipped := tuple(axis for axis, w in zip(at.kernel_spatial, op.window, strict=True) if w.rhs_reversal):
+        kernel = b.add(ops.Reverse(flipped), kernel)
+    kernel = b.transpose(kernel, (*at.kernel_spatial, at.kernel_input_feature, at.kernel_output_feature))
+    dot = ops.Dot((1,), (0,), operand_precision=op.operand_precision)
+    product = b.emit(dot, root.array.with_dims((rows, features)), b.reshape(x, (rows, depth)), b.reshape(kernel, (depth, features)))
+    result = b.reshape(product, (x.dims[0], *places, features))
+    return b.transpose(result, inverse((at.output_batch, *at.output_spatial, at.output_feature)))
+
+
+def _with_taps(b: Rewriter, x: Instruction, axis: int, places: int, taps: int, stride: int, dilation: int) -> Instruction:
+    """One axis becomes two: the window's place, and the offset within it."""
+    if taps == 1:
+        part = b.slice_axis(x, axis, 0, (places - 1) * stride + 1, stride)
+        return b.reshape(part, (*part.dims[: axis + 1], 1, *part.dims[axis + 1 :]))
+    place, tap = (b.iota(dtypes.S32, (places, taps), n) for n in (0, 1))
+    sizes = (*x.dims[:axis], 1, *x.dims[axis + 1 :])
+    gather = ops.Gather(other_axes(len(sizes) + 1, (axis, axis + 1)), (axis,), (axis,), 2, sizes)
+    return b.add(gather, x, b.plus(b.multiply(place, stride), b.multiply(tap, dilation)))
