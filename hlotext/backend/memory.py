@@ -7,6 +7,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
+from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError
 
 # Asking the system costs more than a small module's whole run.
@@ -16,6 +19,12 @@ _UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 # The files with a group's limit and use, and the counter of its cache, which can be given back.
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
 _CGROUP_V2 = ("memory.max", "memory.current", "inactive_file")
+
+
+def aligned_block(nbytes: int) -> tuple[Array, int]:
+    """Bytes, and the offset in them of a cache line from which that many follow."""
+    block = np.empty(nbytes + 64, np.uint8)
+    return block, -block.ctypes.data % 64
 
 
 def require_memory(nbytes: int) -> None:

@@ -128,6 +128,9 @@ class Pipeline:
         if has_dynamic_shapes(module):
             self._disabled |= {name for name, p in PASSES.items() if not p.keeps_dynamic_sizes}
 
+    def is_enabled(self, name: str) -> bool:
+        return name not in self._disabled
+
     def run_all(self) -> Module:
         self.run_until_fusion()
         self.run(["fusion", "row-fusion"])

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from hlotext.backend.cpu import machine
 from hlotext.backend.cpu.executable import CpuExecutable
+from hlotext.backend.cpu.packing import pack_constant_weights
 from hlotext.backend.cpu.program import Program
-from hlotext.backend.cpu.target import MAX_THREADS, check_runs_here, find_target, usable_threads
+from hlotext.backend.cpu.target import MAX_THREADS, Target, check_runs_here, find_target, usable_threads
 from hlotext.backend.donation import donations
 from hlotext.backend.executable import Executable, Options, Signature
 from hlotext.backend.plan.report import describe_plan
@@ -17,19 +18,23 @@ from hlotext.passes.pipeline import Pipeline
 class CpuBackend:
     def compile(self, module: Module, options: Options) -> Executable:
         check_runs_here(find_target(options.cpu))
-        return CpuExecutable(Signature.of(module), _program(module, options), options)
+        return CpuExecutable(Signature.of(module), cpu_program(module, options), options)
 
     def stage(self, module: Module, name: str, options: Options) -> str:
         if name not in ("buffer-assignment", "llvm", "asm"):
             raise HloError(f"the cpu device has no stage {name}; it has buffer-assignment, llvm and asm")
-        program = _program(module, options)
+        program = cpu_program(module, options)
         if name == "buffer-assignment":
             return describe_plan(program.plan)
         text = program.unit.text()
         return text if name == "llvm" else machine.assembly(text, program.target)
 
 
-def _program(module: Module, options: Options) -> Program:
-    fused = Pipeline(module.clone(), "cpu", options.disable_passes).run_all()
+def cpu_program(module: Module, options: Options, target: Target | None = None) -> Program:
+    target, pipeline = target or find_target(options.cpu), Pipeline(module.clone(), "cpu", options.disable_passes)
+    pipeline.run_until_fusion()
+    if pipeline.is_enabled("fusion"):
+        pack_constant_weights(pipeline.module, target)
+    pipeline.run(["fusion", "row-fusion"])
     threads = min(options.threads or usable_threads(), MAX_THREADS)
-    return Program(fused, find_target(options.cpu), threads, donations(module, options), options.profile)
+    return Program(pipeline.module, target, threads, donations(module, options), options.profile)

@@ -17,7 +17,7 @@ from hlotext.backend.cpu.runtime import runtime
 from hlotext.backend.donation import donated_arrays
 from hlotext.backend.executable import Executable, Options, Signature
 from hlotext.backend.host import host_function_into
-from hlotext.backend.memory import require_memory
+from hlotext.backend.memory import aligned_block, require_memory
 from hlotext.backend.plan.steps import HostCall
 from hlotext.backend.timing import Event, step_name
 from hlotext.ir.attributes import Array
@@ -50,19 +50,14 @@ class _Recycler:
         try:
             # The two references to a free block are this list's and the call's own.
             free = [n for n, pair in enumerate(self._blocks) if sys.getrefcount(pair[0]) == _UNUSED]
-            pair = self._blocks.pop(free[-1]) if free else _aligned_block(self._nbytes)
+            pair = self._blocks.pop(free[-1]) if free else aligned_block(self._nbytes)
             self._blocks = [*self._blocks[-1:], pair]
             return np.ndarray(self._dims, self._dtype, *pair)
         finally:
             self._lock.release()
 
 
-def _aligned_block(nbytes: int) -> tuple[Array, int]:
-    block = np.empty(nbytes + 64, np.uint8)
-    return block, -block.ctypes.data % 64
-
-
-_UNUSED = [sys.getrefcount(pair[0]) for pair in [_aligned_block(0)]][0]  # noqa: RUF015
+_UNUSED = [sys.getrefcount(pair[0]) for pair in [aligned_block(0)]][0]  # noqa: RUF015
 
 
 class _HostCalls:
@@ -109,7 +104,7 @@ class CpuExecutable(Executable):
     def _describe(self, program: Program, options: Options) -> Array:
         code = machine.object_code(program.unit.text(), program.target)
         library, host = machine.link(code, [ENTRY], runtime().imports), _HostCalls(program.host_calls, options)
-        arena, shift = _aligned_block(self.temp_bytes)
+        arena, shift = aligned_block(self.temp_bytes)
         constants = np.array([x.ctypes.data for x in program.plan.constants], np.uint64)
         arguments, results = [shape for _, shape in self.signature.parameters], self.signature.results
         sizes = np.array([size for shape in arguments + results for size in shape.dims], np.int64)

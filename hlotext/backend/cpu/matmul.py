@@ -85,13 +85,17 @@ class Tiling:
         return None if across is None or along is None else (across, along)
 
     def _right_stride(self) -> int | None:
-        """Packing does not pay for a panel that only a few rows use."""
-        right, columns, reduced = self.product.right, self.product.columns, self.product.nest.reduced
-        if not isinstance(right, Load) or right.guard is not None or len(reduced) + len(columns) > 2:
+        """The step along the sum, if the right factor is packed already or only a few rows use it."""
+        right, last, reduced = self.product.right, self.product.columns[-1], self.product.nest.reduced
+        if not isinstance(right, Load) or right.guard is not None or right.index.stride(last) != 1:
             return None
-        is_whole = columns[0].extent % self.width == 0 and right.index.stride(columns[0]) == 1
+        if self.panels.sizes[last] != self.width or last.extent % self.width:
+            return None
+        step = right.index.stride(reduced[-1]) or 0
+        is_even = all(right.index.stride(a) == step * volume(reduced[n + 1 :]) for n, a in enumerate(reduced))
+        is_packed = step == self.width and last.extent == self.width and len(self.product.columns) > 1
         is_brief = volume(self.product.rows) <= 2 * self.micro_rows
-        return right.index.stride(reduced[0]) if is_whole and is_brief else None
+        return step if is_even and (is_packed or is_brief) else None
 
     def _rows_for(self, tasks: int) -> int:
         others = volume(self.product.batch) * self.panels.count

@@ -44,17 +44,14 @@ def _line(f: Function, job: Value, slot: Int) -> Value:
 
 
 class PoolWriter:
-    def __init__(self, unit: Unit, target: Target, linkage: str, has_threads: bool = True) -> None:
+    def __init__(self, unit: Unit, target: Target, linkage: str) -> None:
         self._unit, self._target, self._linkage = unit, target, linkage
-        self._has_threads = has_threads
+        self._pool = unit.data(POOL, f"{linkage} global [{POOL_BYTES} x i8] zeroinitializer, align 128")
 
     def write(self) -> None:
         self._write_claim()
         self._write_deal()
-        if self._has_threads:
-            definition = f"{self._linkage} global [{POOL_BYTES} x i8] zeroinitializer, align 128"
-            self._pool = self._unit.data(POOL, definition)
-            self._write_worker()
+        self._write_worker()
         self._write_launch()
 
     def _write_claim(self) -> None:
@@ -123,12 +120,12 @@ class PoolWriter:
         takes = parameters(work="ptr", frame="ptr", tasks="i64", threads="i64")
         f = self._unit.function("hlotext_launch", takes, "void", self._linkage)
         work, frame, tasks, _ = takes
-        if self._has_threads:
-            busy = f.offset(self._pool, _BUSY)
-            with f.when(f.compare("eq", _atomic(f, "xchg", busy, as_value(1)), 0)):
-                self._run_together(f, *takes)
-                _atomic(f, "xchg", busy, as_value(0))
-                f.give_if(constant(True, "i1"))
+        busy = f.offset(self._pool, _BUSY)
+        is_free = f.compare("eq", _atomic(f, "xchg", busy, as_value(1)), 0)
+        with f.when(is_free):
+            self._run_together(f, *takes)
+            _atomic(f, "xchg", busy, as_value(0))
+        f.give_if(is_free)
         # Another call has the pool, so this one works alone.
         job = f.stack(f"[{2 * _LINE} x i8]", "job")
         f.call("void", "hlotext_deal", job, tasks, 1)

@@ -13,8 +13,8 @@ from pathlib import Path
 from hlotext.ir.dtypes import DType
 from hlotext.ir.errors import HloError, suggestion
 
-_V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
-_V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+_V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16")
+_V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe", "xsave")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 CPUS = {
     "x86-64": {"x86-64": (), "x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4},
@@ -72,6 +72,7 @@ def find_target(cpu: str | None = None, architecture: str | None = None) -> Targ
             raise HloError(f"this machine is no {architecture}, so it has no native cpu for that")
         return host_target()
     choices, name = CPUS[architecture], _OTHER_NAMES.get(str(cpu), str(cpu))
+    name = next(iter(choices)) if name == "portable" else name
     if name not in choices:
         hint = suggestion(name, choices) or f"; the choices are {', '.join(choices)} and native"
         raise HloError(f"there is no {architecture} cpu {name!r}{hint}")

@@ -12,6 +12,7 @@ import numpy as np
 
 from hlotext.backend.executable import nest
 from hlotext.backend.host import is_host_call
+from hlotext.backend.memory import aligned_block
 from hlotext.backend.plan.schedule import schedule
 from hlotext.backend.plan.steps import (
     Branch,
@@ -147,7 +148,7 @@ class PlanBuilder:
         key = literal if array.size == 1 else id(array)
         if key not in self._constants:
             place = Place(Space.CONSTANT, len(self._plan.constants))
-            self._plan.constants.append(np.asarray(array, order="C"))
+            self._plan.constants.append(_aligned(array))
             self._constants[key] = self._new(name, array.nbytes, place)
         return self._constants[key]
 
@@ -226,6 +227,16 @@ class PlanBuilder:
             branches.append(steps)
         self._step(Branch(i, selector, branches), results)
         return nest(i.shape, iter(results))
+
+
+def _aligned(array: Array) -> Array:
+    """In row-major order, and if it is large on a cache line, so that no vector load spans two."""
+    if array.nbytes < 1024 or (array.flags.c_contiguous and array.ctypes.data % 64 == 0):
+        return np.asarray(array, order="C")
+    block, offset = aligned_block(array.nbytes)
+    copy = np.ndarray(array.shape, array.dtype, block, offset)
+    copy[...] = array
+    return copy
 
 
 def _join(earlier: Stored, later: Stored) -> Stored:

@@ -1,0 +1,102 @@
+"""Ahead-of-time builds: the JIT's own code as an object, a shared library or a program."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hlotext.atomic import output_file, write_text
+from hlotext.backend.aot.entry import write_entry
+from hlotext.backend.aot.header import c_header
+from hlotext.backend.aot.linker import find_linker, link
+from hlotext.backend.aot.main import MainWriter
+from hlotext.backend.cpu import cpu_program, machine
+from hlotext.backend.cpu.target import CPUS, Target, find_target
+from hlotext.backend.driver import prepared, with_devices
+from hlotext.backend.executable import Options, Signature
+from hlotext.collector import paused_collector
+from hlotext.ir import ops
+from hlotext.ir.errors import HloError
+from hlotext.ir.module import Instruction, Module
+from hlotext.passes.constants import freeze
+from hlotext.syntax.header import device_counts
+
+_KINDS = ("object", "shared", "executable")
+
+
+def build(
+    module: Module,
+    path: str | os.PathLike[str],
+    *,
+    emit: str | None = None,
+    target: str | None = None,
+    cpu: str | None = None,
+    name: str | None = None,
+    threads: int = 1,
+    frozen: Mapping[str, Any] | None = None,
+) -> list[Path]:
+    """Write the build, and beside an object or a library its C header. Gives the files."""
+    path = Path(path)
+    emit = emit or {".o": "object", ".so": "shared"}.get(path.suffix, "executable")
+    if emit not in _KINDS:
+        raise HloError(f"emit must be one of {', '.join(_KINDS)}, but is {emit}")
+    prefix, processor = _prefix(name, path), _target(target, cpu)
+    linker = None if emit == "object" else find_linker(processor)
+    module = _checked(freeze(module, frozen) if frozen else module, threads)
+    signature = Signature.of(module)
+    with paused_collector():
+        program = cpu_program(module, Options(threads), processor)
+        if program.host_calls:
+            raise _needs_host([call.instruction for call in program.host_calls])
+        write_entry(program, prefix, threads)
+        if emit == "executable":
+            MainWriter(program, signature, prefix).write()
+        code = machine.object_code(program.unit.text(), processor)
+    data = link(linker, code, emit == "shared") if linker else code
+    with output_file(path) as file:
+        file.write(data)
+    if emit == "executable":
+        path.chmod(path.stat().st_mode | 0o111)
+        return [path]
+    header = path.with_suffix(".h") if path.suffix != ".h" else path.with_name(path.name + ".h")
+    write_text(header, c_header(prefix, signature, program.plan.temp_bytes, processor, threads))
+    return [path, header]
+
+
+def _prefix(name: str | None, path: Path) -> str:
+    if name is None:
+        stem = path.name.partition(".")[0].removeprefix("lib" if path.suffix == ".so" else "")
+        name = re.sub(r"^(?![A-Za-z])", "model", re.sub(r"[^A-Za-z0-9]", "_", stem))
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+        raise HloError(f"the name must be a C identifier, but is {name!r}")
+    return name
+
+
+def _target(architecture: str | None, cpu: str | None) -> Target:
+    """A named level, so that the build can test for its features when it starts."""
+    architecture = re.sub(r"-(unknown-|pc-)?linux.*", "", architecture) if architecture else None
+    target = find_target(cpu or "portable", architecture)
+    if cpu != "native":
+        return target
+    levels = CPUS[target.architecture]
+    return find_target([name for name in levels if target.features >= set(levels[name])][-1])
+
+
+def _checked(module: Module, threads: int) -> Module:
+    module = with_devices(module)
+    if device_counts(module) != (1, 1):
+        raise HloError("an ahead-of-time build is for one device, but the module has several")
+    static = prepared(module, "cpu", Options(threads))
+    signature = Signature.of(module)
+    if any(shape.dynamic for shape in (*dict(signature.parameters).values(), *signature.results)):
+        raise HloError("an ahead-of-time build needs parameters and results of static sizes")
+    return static
+
+
+def _needs_host(found: list[Instruction]) -> HloError:
+    names = [i.op.custom_call_target if isinstance(i.op, ops.CustomCall) else i.opcode for i in found]
+    listed = ", ".join(dict.fromkeys("rng" if name.startswith("rng") else name for name in names))
+    return HloError(f"an ahead-of-time build has no host library for {listed}", found[0].span)

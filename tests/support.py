@@ -1,0 +1,106 @@
+"""What the tests share."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hlotext
+from hlotext.backend.cpu.target import check_runs_here, find_target
+
+ROOT = Path(__file__).parent.parent
+GOLDEN = ROOT / "tests" / "golden"
+EXAMPLES = sorted((ROOT / "examples").glob("*.hlo"))
+ENVIRONMENT_PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+REDUCERS = "".join(
+    f"{name}_{t} {{ a = {t}[] parameter(0) b = {t}[] parameter(1) ROOT c = {op}(a, b) }}\n"
+    for name, op in (("add", "add"), ("max", "maximum"), ("sub", "subtract"))
+    for t in ("f32", "f64", "bf16", "s32", "s8")
+)
+
+
+@functools.cache
+def why_unavailable(device):
+    try:
+        if device.startswith("x86"):
+            check_runs_here(find_target(device))
+        elif device.startswith("gpu"):
+            hlotext.compile(hlotext.parse("f32[] negate(f32[] x)"), device)
+    except hlotext.HloError as error:
+        return str(error)
+    return None
+
+
+def require_device(device):
+    reason = why_unavailable(device)
+    if reason and device == "gpu-sim" and shutil.which("g++"):
+        pytest.fail(reason)
+    if reason:
+        pytest.skip(reason)
+
+
+def needs(program):
+    return pytest.mark.skipif(not shutil.which(program, path=ENVIRONMENT_PATH), reason=f"needs {program}")
+
+
+def compile_for(module, device, **options):
+    """An x86 level names the cpu device with that target. The simulator always checks."""
+    if device.startswith("x86"):
+        return hlotext.compile(module, cpu=device, **options)
+    return hlotext.compile(module, device, check_kernels=device == "gpu-sim", **options)
+
+
+def entry(body, helpers=""):
+    return hlotext.parse(f"{REDUCERS}{helpers}\nENTRY main {{\n{body}\n}}")
+
+
+def run(body, device, *args, helpers="", **options):
+    return compile_for(entry(body, helpers), device, **options)(*args)
+
+
+def flat(results):
+    if isinstance(results, tuple):
+        return [array for result in results for array in flat(result)]
+    return [] if results is None else [results]
+
+
+def wide(array):
+    array = np.asarray(array)
+    return array if array.dtype.kind in "biufc" else array.astype(np.float64)
+
+
+def assert_same(got, wanted, signed_zeros=False):
+    for x, y in zip(flat(got), flat(wanted), strict=True):
+        x, y = wide(x), wide(y)
+        assert x.shape == y.shape
+        np.testing.assert_array_equal(x, y)
+        if signed_zeros and x.dtype.kind == "f":
+            np.testing.assert_array_equal(np.signbit(x) & (x == 0), np.signbit(y) & (y == 0))
+
+
+def whole_numbers(module, seed=0):
+    """Small ones, so that sums are exact in any order."""
+    generator = np.random.default_rng(seed)
+    shapes = [shape for _, shape in hlotext.Signature.of(module).parameters]
+    return [np.asarray(generator.integers(-3, 4, s.dims)).astype(s.dtype.numpy) for s in shapes]
+
+
+def assert_agrees_with_interpreter(module, device, **options):
+    args = whole_numbers(module)
+    assert_same(compile_for(module, device, **options)(*args), hlotext.compile(module, "interpreter")(*args))
+
+
+def command(*words, stdin=None, cwd=ROOT, status=0, env=None):
+    """Runs a command as a user would. No outcome may be a traceback."""
+    environment = {**os.environ, "PATH": ENVIRONMENT_PATH, **(env or {})}
+    data = stdin.encode() if isinstance(stdin, str) else stdin or b""
+    done = subprocess.run(list(map(str, words)), input=data, capture_output=True, cwd=cwd, env=environment, timeout=240)
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == status, done.stderr
+    return done

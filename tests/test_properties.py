@@ -1,0 +1,66 @@
+"""Properties of random modules. `--hypothesis-profile=long` runs thousands."""
+
+import random
+
+import pytest
+from hypothesis import given, strategies
+from random_modules import random_arguments, random_module
+from support import EXAMPLES, assert_same, compile_for, require_device
+
+import hlotext
+from hlotext.passes.pipeline import Pipeline
+
+seeds = strategies.integers(0, 2**32)
+
+
+def case(seed, **options):
+    module = hlotext.parse(str(random_module(seed, **options)))
+    args = random_arguments(module, seed, has_specials=not options)
+    return module, args, hlotext.compile(module, "interpreter")(*args)
+
+
+@given(seeds)
+def test_printing_then_parsing_changes_nothing(seed):
+    module = random_module(seed)
+    again = hlotext.parse(str(module))
+    assert str(again) == str(module)
+    assert hlotext.diff(module, again) == ""
+
+
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+@given(seed=seeds)
+def test_optimised_equals_unoptimised(target, seed):
+    module, args, wanted = case(seed)
+    optimised = hlotext.parse(str(Pipeline(module.clone(), target, verify=True).run_all()))
+    assert_same(hlotext.compile(optimised, "interpreter")(*args), wanted)
+
+
+@pytest.mark.parametrize("name", ["cpu", "x86-64-v3", "x86-64", "gpu-sim", "gpu"])
+@given(seed=seeds)
+def test_device_equals_interpreter(name, eager_threads, seed):
+    require_device(name)
+    module, args, wanted = case(seed)
+    disabled = [[], [], [], ["fusion"], ["algsimp", "row-fusion", "sort-keys"]][seed % 5]
+    run, copies = compile_for(module, name, threads=1 + seed % 3, disable_passes=disabled), [x.copy() for x in args]
+    for _ in range(2):
+        assert_same(run(*args), wanted)
+    assert_same(tuple(args), tuple(copies))
+
+
+@given(seeds)
+def test_a_mutated_example_is_a_module_or_an_error(seed):
+    source = random.Random(seed)
+    words = source.choice(EXAMPLES).read_text().split(" ")
+    others = [*"{}()[],=%\"'#:-\n", "-1", "0", "99999999999999999999", "ROOT", "f32[]", "()", "<=", "?", "/*", "é", *words]
+    for _ in range(25):
+        text = list(words)
+        for _ in range(source.randint(1, 3)):
+            at = source.randrange(len(text))
+            cut = source.randint(0, len(text[at]))
+            text[at] = source.choice([source.choice(others), text[at][:cut] + source.choice(others) + text[at][cut + source.randint(0, 1) :], text[at][:cut]])
+        try:
+            module = hlotext.parse(" ".join(text))
+        except hlotext.HloError as error:
+            assert error.at is None or error.at.location in str(error)
+        else:
+            assert str(hlotext.parse(str(module))) == str(module)
