@@ -33,7 +33,7 @@ def micro_kernel(unit: Unit, dtype: DType, height: int, width: int, target: Targ
         totals = [f.variable(constant(0, vector), "sum") for _ in places]
         with f.when(adds):
             for total, place in zip(totals, places, strict=True):
-                total.set(f.load(vector, f.offset(corner, place, element)))
+                total.set(f.load(vector, f.offset(corner, place, element), dtype.nbytes))
         with f.loop(0, depth, hint="k") as k:
             start, along = f.offset(right, f.multiply(k, right_step), element), f.multiply(k, left_step)
             columns = [f.load(vector, f.offset(start, n, element), dtype.nbytes) for n in range(0, width, lanes)]
@@ -43,7 +43,7 @@ def micro_kernel(unit: Unit, dtype: DType, height: int, width: int, target: Targ
                 for column, total in zip(columns, remaining, strict=False):
                     total.set(_multiply_add(f, dtype, factor, column, total.get()))
         for total, place in zip(totals, places, strict=True):
-            f.store(total.get(), f.offset(corner, place, element))
+            f.store(total.get(), f.offset(corner, place, element), dtype.nbytes)
     f.give()
     return name
 

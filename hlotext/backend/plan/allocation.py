@@ -10,6 +10,8 @@ from hlotext.backend.plan.steps import Place, Space, Storage, Stored
 
 _SMALLEST_LODGER = 4096
 """Less than this is not worth searching the results for."""
+_SMALLEST_HOST = 128 << 10
+"""A smaller result may not start on a cache line."""
 
 
 class _Life(NamedTuple):
@@ -27,7 +29,7 @@ def allocate(arrays: Sequence[Stored], alignment: int) -> int:
         life
         for life in lives
         if life.storage.place and life.storage.place.space is Space.RESULT
-        if life.nbytes >= _SMALLEST_LODGER
+        if life.nbytes >= _SMALLEST_HOST
     ]
     temporaries = [life for life in lives if life.storage.place is None]
     neighbours, total = _neighbours(temporaries), 0
