@@ -13,7 +13,9 @@ DEVICES, STEPS = 4, 200
 def problem():
     """Starting weights, and 32 examples of a function to learn."""
     generator = np.random.default_rng(0)
-    w1, w2, x = (generator.standard_normal(dims, np.float32) for dims in ((6, 16), (16, 2), (32, 6)))
+    w1, w2, x = (
+        generator.standard_normal(dims, np.float32) for dims in ((6, 16), (16, 2), (32, 6))
+    )
     return w1 / 4, w2 / 4, x, np.sin(x[:, :2])
 
 
@@ -33,7 +35,9 @@ def main():
         from mpi4py.MPI import COMM_WORLD
 
         rank = COMM_WORLD.rank  # Each rank passes only its own arrays.
-        losses, *_ = train(hlotext.compile(module, communicator=COMM_WORLD), w1, w2, xs[rank], ys[rank])
+        losses, *_ = train(
+            hlotext.compile(module, communicator=COMM_WORLD), w1, w2, xs[rank], ys[rank]
+        )
     else:
         copies = [np.stack([w] * DEVICES) for w in (w1, w2)]
         losses, *_ = train(hlotext.compile(module), *copies, xs, ys)

@@ -84,7 +84,9 @@ def compile(
     from hlotext.passes.constants import freeze
 
     _check_module(module)
-    options = Options(threads, _names(disable_passes), donate, cpu, graphs=graphs, check_kernels=check_kernels)
+    options = Options(
+        threads, _names(disable_passes), donate, cpu, graphs=graphs, check_kernels=check_kernels
+    )
     module = freeze(module, frozen) if frozen else module
     return compile_module(module, device, options, (replicas, partitions), communicator)
 

@@ -12,7 +12,9 @@ settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--update-golden", action="store_true", help="rewrite the files in tests/golden")
+    parser.addoption(
+        "--update-golden", action="store_true", help="rewrite the files in tests/golden"
+    )
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,7 +32,9 @@ def golden(request):
     def check(path, text):
         if request.config.getoption("--update-golden"):
             path.write_text(text)
-        assert text == path.read_text(), f"{path.name} differs; if that is right, pass --update-golden"
+        assert text == path.read_text(), (
+            f"{path.name} differs; if that is right, pass --update-golden"
+        )
 
     return check
 

@@ -13,7 +13,11 @@ from hlotext.ir.shapes import Shape
 from hlotext.passes.emitter import Emitter
 
 SIZES = [1, 1, 2, 2, 3, 3, 4, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 65, 130]
-COMMON_TYPES = ["f32"] * 8 + ["s32"] * 3 + ["f64", "bf16", "f16", "s8", "u8", "u16", "u32", "s64", "u64", "pred"]
+COMMON_TYPES = (
+    ["f32"] * 8
+    + ["s32"] * 3
+    + ["f64", "bf16", "f16", "s8", "u8", "u16", "u32", "s64", "u64", "pred"]
+)
 RARE_TYPES = ["s4", "u4", "s2", "s16", "f8e5m2", "f8e4m3fn", "c64"]
 INDEX_TYPES = ["s32", "s32", "s8", "u8", "s64", "u32", "u64"]
 MOST_ELEMENTS = 40_000
@@ -35,7 +39,11 @@ def random_arguments(module, seed, has_specials=True):
         dtype, dims = parameter.dtype, parameter.dims
         values = np.array(generator.integers(-4, 9, dims))
         if dtype.is_float and dtype.bits >= 16 and has_specials and generator.random() < 0.15:
-            values = np.where(generator.random(dims) < 0.05, generator.choice([np.nan, np.inf, -np.inf], dims), values)
+            values = np.where(
+                generator.random(dims) < 0.05,
+                generator.choice([np.nan, np.inf, -np.inf], dims),
+                values,
+            )
         arrays.append(np.asarray(values > 2 if dtype.is_pred else values).astype(dtype.numpy))
     return arrays
 
@@ -48,14 +56,23 @@ class Maker(Emitter):
 
     def grow(self, count):
         steps = [getattr(self, name) for name in dir(self) if name.startswith("step_")]
-        steps += [self.step_binary] * 5 + [self.step_reduce, self.step_normalise, self.step_dot, self.step_update] * 2
+        steps += [self.step_binary] * 5 + [
+            self.step_reduce,
+            self.step_normalise,
+            self.step_dot,
+            self.step_update,
+        ] * 2
         for _ in range(count):
             x = self.values[-1] if self.random.random() < 0.6 else self.random.choice(self.values)
             try:
                 made = self.random.choice(steps)(x)
             except ShapeError:
                 continue
-            self.values += [y for y in (made if isinstance(made, list) else [made]) if y and y.array.size <= MOST_ELEMENTS]
+            self.values += [
+                y
+                for y in (made if isinstance(made, list) else [made])
+                if y and y.array.size <= MOST_ELEMENTS
+            ]
 
     def dtype(self):
         is_rare = self.random.random() < 0.08 and not self.is_for_xla
@@ -63,7 +80,12 @@ class Maker(Emitter):
 
     def dims(self, rank=None):
         while True:
-            dims = [self.random.choice(SIZES) for _ in range(self.random.choice([0, 1, 2, 2, 2, 3, 3, 4]) if rank is None else rank)]
+            dims = [
+                self.random.choice(SIZES)
+                for _ in range(
+                    self.random.choice([0, 1, 2, 2, 2, 3, 3, 4]) if rank is None else rank
+                )
+            ]
             if dims and self.random.random() < 0.01 and not self.is_for_xla:
                 dims[0] = 0
             if math.prod(dims) <= MOST_ELEMENTS // 2:
@@ -77,20 +99,30 @@ class Maker(Emitter):
 
     def fresh(self, dims, dtype):
         if self.depth:
-            return self.convert(self.binary(ops.Remainder(), self.positions(dtypes.S32, dims), 5), dtype)
+            return self.convert(
+                self.binary(ops.Remainder(), self.positions(dtypes.S32, dims), 5), dtype
+            )
         self.values.append(self.parameter(Shape(dtype, tuple(dims))))
         return self.values[-1]
 
     def other(self, dims, dtype):
         """An old value of this size, a broadcast, a constant or a new one."""
         dims, choice = tuple(dims), self.random.random()
-        fitting = [x for x in self.values if x.array.size == math.prod(dims) and x.dtype.is_complex <= dtype.is_complex]
+        fitting = [
+            x
+            for x in self.values
+            if x.array.size == math.prod(dims) and x.dtype.is_complex <= dtype.is_complex
+        ]
         if fitting and choice < 0.55:
             return self.reshape(self.retyped(self.random.choice(fitting), dtype), dims)
         if choice < 0.7:
             axes = [axis for axis in range(len(dims)) if self.random.random() < 0.5]
             return self.broadcast(self.fresh([dims[a] for a in axes], dtype), dims, axes)
-        return self.full(self.random.choice([0, 1, 1]), dtype, dims) if choice < 0.8 else self.fresh(dims, dtype)
+        return (
+            self.full(self.random.choice([0, 1, 1]), dtype, dims)
+            if choice < 0.8
+            else self.fresh(dims, dtype)
+        )
 
     def retyped(self, x, dtype):
         if x.dtype.is_integer and (dtype.is_float or dtype.is_complex) and x.dtype.bits >= 8:
@@ -99,16 +131,30 @@ class Maker(Emitter):
 
     def small(self, x):
         if x.dtype.is_complex:
-            return self.add(ops.Complex(), *(self.small(self.add(op, x)) for op in (ops.Real(), ops.Imag())))
-        return self.add(ops.Clamp(), self.scalar(-8, x.dtype), x, self.scalar(8, x.dtype)) if x.dtype.is_float else x
+            return self.add(
+                ops.Complex(), *(self.small(self.add(op, x)) for op in (ops.Real(), ops.Imag()))
+            )
+        return (
+            self.add(ops.Clamp(), self.scalar(-8, x.dtype), x, self.scalar(8, x.dtype))
+            if x.dtype.is_float
+            else x
+        )
 
     def index(self, dims=(), dtype=None):
         return self.fresh(dims, dtype or dtypes.named(self.random.choice(INDEX_TYPES)))
 
     def combiner(self, dtype):
         """An op and an init value."""
-        op = self.random.choice([ops.Add(), ops.Add(), *[ops.Maximum(), ops.Minimum()] * (not dtype.is_complex)])
-        low, high = (-math.inf, math.inf) if dtype.is_float else (dtype.min, dtype.max) if dtype.bits else (0, 0)
+        op = self.random.choice(
+            [ops.Add(), ops.Add(), *[ops.Maximum(), ops.Minimum()] * (not dtype.is_complex)]
+        )
+        low, high = (
+            (-math.inf, math.inf)
+            if dtype.is_float
+            else (dtype.min, dtype.max)
+            if dtype.bits
+            else (0, 0)
+        )
         identity = {ops.Add(): 0, ops.Maximum(): low, ops.Minimum(): high}[op]
         is_odd = (not self.is_for_xla and self.random.random() < 0.2) or dtype is dtypes.F8E4M3FN
         return self.reducer(op, dtype), self.scalar(1 if is_odd else identity, dtype)
@@ -116,22 +162,43 @@ class Maker(Emitter):
     def window(self, sizes, is_plain=False):
         pick, rare = self.random.choice, [1] if is_plain else [1, 1, 1, 2]
         pads = [0, 0, 1, 2] + [-1] * (not is_plain)
-        return tuple(WindowDimension(size, pick([1, 1, 2, 3]), pick(pads), pick(pads), pick(rare), pick(rare)) for size in sizes)
+        return tuple(
+            WindowDimension(
+                size, pick([1, 1, 2, 3]), pick(pads), pick(pads), pick(rare), pick(rare)
+            )
+            for size in sizes
+        )
 
     def step_binary(self, x):
-        names = ["add", "multiply"] + ["subtract"] * (not x.dtype.is_pred) + ["maximum", "minimum"] * (not x.dtype.is_complex)
+        names = (
+            ["add", "multiply"]
+            + ["subtract"] * (not x.dtype.is_pred)
+            + ["maximum", "minimum"] * (not x.dtype.is_complex)
+        )
         if x.dtype.is_integer:
-            names += ["divide", "remainder", "xor", "and", "shift-left", "shift-right-arithmetic", "shift-right-logical"]
+            names += [
+                "divide",
+                "remainder",
+                "xor",
+                "and",
+                "shift-left",
+                "shift-right-arithmetic",
+                "shift-right-logical",
+            ]
         pair = self.shuffled([x, self.other(x.dims, x.dtype)])
         return self.small(self.add(ops.BY_OPCODE[self.random.choice(names)](), *pair))
 
     def step_unary(self, x):
-        names = ["negate", "not", "popcnt", "count-leading-zeros", "floor"] + ["abs", "sign"] * (x.dtype.is_signed or x.dtype.is_float)
+        names = ["negate", "not", "popcnt", "count-leading-zeros", "floor"] + ["abs", "sign"] * (
+            x.dtype.is_signed or x.dtype.is_float
+        )
         return self.add(ops.BY_OPCODE[self.random.choice(names)](), x)
 
     def step_select(self, x):
         direction = self.random.choice(["EQ", "NE"] + ["LT", "GE"] * (not x.dtype.is_complex))
-        return self.select(self.compare(direction, x, self.other(x.dims, x.dtype)), x, self.other(x.dims, x.dtype))
+        return self.select(
+            self.compare(direction, x, self.other(x.dims, x.dtype)), x, self.other(x.dims, x.dtype)
+        )
 
     def step_convert(self, x):
         return None if x.dtype.is_complex else self.retyped(x, self.dtype())
@@ -148,14 +215,20 @@ class Maker(Emitter):
     def step_reshape(self, x):
         rest, dims = x.array.size, []
         for _ in range(self.random.randint(0, 3) * bool(rest)):
-            dims.append(self.random.choice([n for n in range(1, min(rest, 200) + 1) if rest % n == 0]))
+            dims.append(
+                self.random.choice([n for n in range(1, min(rest, 200) + 1) if rest % n == 0])
+            )
             rest //= dims[-1]
         return self.reshape(x, self.shuffled([*dims, rest]))
 
     def step_broadcast(self, x):
         at, dims = self.random.randint(0, len(x.dims)), list(x.dims)
         dims.insert(at, self.random.choice(SIZES))
-        return self.broadcast(x, dims, [a for a in range(len(dims)) if a != at]) if len(dims) < 6 else None
+        return (
+            self.broadcast(x, dims, [a for a in range(len(dims)) if a != at])
+            if len(dims) < 6
+            else None
+        )
 
     def step_reverse(self, x):
         return self.add(ops.Reverse(self.axes(x)), x)
@@ -163,10 +236,21 @@ class Maker(Emitter):
     def step_slice(self, x):
         pick = self.random.randint
         starts = [pick(0, size // 2) * pick(0, 1) for size in x.dims]
-        return self.slice(x, [SliceRange(s, n - pick(0, (n - s) // 2), self.random.choice([1, 1, 1, 2, 3])) for s, n in zip(starts, x.dims, strict=True)])
+        return self.slice(
+            x,
+            [
+                SliceRange(s, n - pick(0, (n - s) // 2), self.random.choice([1, 1, 1, 2, 3]))
+                for s, n in zip(starts, x.dims, strict=True)
+            ],
+        )
 
     def step_pad(self, x):
-        padding = [Padding(*self.random.choices([0, 0, 0, 1, 3, -1], k=2), self.random.choice([0, 0, 0, 1, 2])) for _ in x.dims]
+        padding = [
+            Padding(
+                *self.random.choices([0, 0, 0, 1, 3, -1], k=2), self.random.choice([0, 0, 0, 1, 2])
+            )
+            for _ in x.dims
+        ]
         return self.add(ops.Pad(tuple(padding)), x, self.other((), x.dtype)) if x.dims else None
 
     def step_concatenate(self, x):
@@ -178,7 +262,9 @@ class Maker(Emitter):
         return self.concatenate(self.shuffled([x, *parts]), axis)
 
     def part_of(self, x):
-        return tuple(self.random.choice([size, self.random.randint(min(1, size), size)]) for size in x.dims)
+        return tuple(
+            self.random.choice([size, self.random.randint(min(1, size), size)]) for size in x.dims
+        )
 
     def starts(self, x):
         dtype = dtypes.named(self.random.choice(INDEX_TYPES))
@@ -186,14 +272,20 @@ class Maker(Emitter):
 
     def step_dynamic_slice(self, x):
         is_nested = self.is_for_xla and isinstance(x.op, ops.DynamicSlice)
-        return self.add(ops.DynamicSlice(self.part_of(x)), x, *self.starts(x)) if x.dims and not is_nested else None
+        return (
+            self.add(ops.DynamicSlice(self.part_of(x)), x, *self.starts(x))
+            if x.dims and not is_nested
+            else None
+        )
 
     def step_update(self, x):
         sizes = self.part_of(x)
         if not x.dims:
             return None
         own = self.add(ops.DynamicSlice(sizes), x, *self.starts(x))
-        update = self.random.choice([own, self.add(ops.Reverse(self.axes(x)), own), self.other(sizes, x.dtype)])
+        update = self.random.choice(
+            [own, self.add(ops.Reverse(self.axes(x)), own), self.other(sizes, x.dtype)]
+        )
         return self.add(ops.DynamicUpdateSlice(), x, update, *self.starts(x))
 
     def indexing(self, x):
@@ -204,10 +296,18 @@ class Maker(Emitter):
         collapsed = tuple(sorted(axis for axis in mapped if self.random.random() < 0.6))
         for axis in collapsed + batching:
             sizes[axis] = 1
-        batch = [*(x.dims[axis] for axis in batching), *self.random.choices([1, 2, 5, 17], k=self.random.randint(0, 2))]
-        vector, kept = self.random.randint(len(batching), len(batch)), len(sizes) - len(collapsed + batching)
+        batch = [
+            *(x.dims[axis] for axis in batching),
+            *self.random.choices([1, 2, 5, 17], k=self.random.randint(0, 2)),
+        ]
+        vector, kept = (
+            self.random.randint(len(batching), len(batch)),
+            len(sizes) - len(collapsed + batching),
+        )
         offsets = tuple(sorted(self.random.sample(range(len(batch) + kept), kept)))
-        gather = ops.Gather(offsets, collapsed, mapped, vector, tuple(sizes), batching, (0,) * len(batching))
+        gather = ops.Gather(
+            offsets, collapsed, mapped, vector, tuple(sizes), batching, (0,) * len(batching)
+        )
         return gather, self.index([*batch[:vector], len(mapped), *batch[vector:]])
 
     def step_gather(self, x):
@@ -222,8 +322,17 @@ class Maker(Emitter):
         g, indices = self.indexing(x)
         dims = g.infer([x.shape, indices.shape], None).dims
         fields = g.offset_dims, g.collapsed_slice_dims, g.start_index_map, g.index_vector_dim
-        scatter = ops.Scatter(*fields, self.combiner(x.dtype)[0], g.operand_batching_dims, g.start_indices_batching_dims)
-        return self.small(self.add(scatter, x, indices, self.other(dims, x.dtype))) if math.prod(dims) < MOST_ELEMENTS else None
+        scatter = ops.Scatter(
+            *fields,
+            self.combiner(x.dtype)[0],
+            g.operand_batching_dims,
+            g.start_indices_batching_dims,
+        )
+        return (
+            self.small(self.add(scatter, x, indices, self.other(dims, x.dtype)))
+            if math.prod(dims) < MOST_ELEMENTS
+            else None
+        )
 
     def reduced(self, x, axes):
         reducer, init = self.combiner(x.dtype)
@@ -244,55 +353,104 @@ class Maker(Emitter):
             return None
 
         def first_greatest(b, best, best_at, value, at):
-            keeps = b.either(b.compare("GT", best, value), b.both(b.compare("EQ", best, value), b.compare("LT", best_at, at)))
+            keeps = b.either(
+                b.compare("GT", best, value),
+                b.both(b.compare("EQ", best, value), b.compare("LT", best_at, at)),
+            )
             return b.tuple([b.select(keeps, best, value), b.select(keeps, best_at, at)])
 
         axis = self.random.randrange(len(x.dims))
-        reducer = self.computation("argmax", [Shape(x.dtype), Shape(dtypes.S32)] * 2, first_greatest)
+        reducer = self.computation(
+            "argmax", [Shape(x.dtype), Shape(dtypes.S32)] * 2, first_greatest
+        )
         inits = self.scalar(x.dtype.min, x.dtype), self.scalar(2**31 - 1, dtypes.S32)
-        return self.elements(self.add(ops.Reduce((axis,), reducer), x, self.iota(dtypes.S32, x.dims, axis), *inits))
+        return self.elements(
+            self.add(ops.Reduce((axis,), reducer), x, self.iota(dtypes.S32, x.dims, axis), *inits)
+        )
 
     def step_window(self, x):
-        window = self.window([self.random.choice([1, 1, 2, 3]) for _ in x.dims[:3]]) + (WindowDimension(),) * (len(x.dims) - 3)
+        window = self.window([self.random.choice([1, 1, 2, 3]) for _ in x.dims[:3]]) + (
+            WindowDimension(),
+        ) * (len(x.dims) - 3)
         if x.dims and 0 < x.dims[-1] < 200 and self.random.random() < 0.3:
-            window = (*[WindowDimension()] * (len(x.dims) - 1), WindowDimension(x.dims[-1], pad_low=x.dims[-1] - 1))
+            window = (
+                *[WindowDimension()] * (len(x.dims) - 1),
+                WindowDimension(x.dims[-1], pad_low=x.dims[-1] - 1),
+            )
         reducer, init = self.combiner(x.dtype)
         is_narrow = self.is_for_xla and x.dtype.is_float and x.dtype.bits < 32
-        return None if is_narrow else self.small(self.add(ops.ReduceWindow(window, reducer), x, init))
+        return (
+            None if is_narrow else self.small(self.add(ops.ReduceWindow(window, reducer), x, init))
+        )
 
     def step_unpool(self, x):
         if x.dtype not in (dtypes.S32, dtypes.S8) or not 0 < len(x.dims) < 4:
             return None
         window = self.window([self.random.choice([1, 2, 3]) for _ in x.dims], is_plain=True)
-        select = self.computation("select", [Shape(x.dtype)] * 2, lambda b, p, q: b.compare("GE", p, q))
+        select = self.computation(
+            "select", [Shape(x.dtype)] * 2, lambda b, p, q: b.compare("GE", p, q)
+        )
         source = self.other(ops.rules.window_positions(x.dims, window), x.dtype)
-        return self.add(ops.SelectAndScatter(window, select, self.reducer(ops.Add(), x.dtype)), x, source, self.scalar(0, x.dtype))
+        return self.add(
+            ops.SelectAndScatter(window, select, self.reducer(ops.Add(), x.dtype)),
+            x,
+            source,
+            self.scalar(0, x.dtype),
+        )
 
     def step_dot(self, x):
-        order = self.shuffled(range(len(x.dims))) if self.random.random() < 0.5 else list(range(len(x.dims)))[::-1]
+        order = (
+            self.shuffled(range(len(x.dims)))
+            if self.random.random() < 0.5
+            else list(range(len(x.dims)))[::-1]
+        )
         summed = order[: self.random.choice([1, 1, 1, 2, 0])]
         batch = order[len(summed) :][::-1][: self.random.choice([0, 0, 1])]
-        sizes = [x.dims[axis] for axis in batch + summed] + self.random.choices(SIZES, k=self.random.choice([0, 1, 1, 1, 2]))
+        sizes = [x.dims[axis] for axis in batch + summed] + self.random.choices(
+            SIZES, k=self.random.choice([0, 1, 1, 1, 2])
+        )
         places = self.shuffled(range(len(sizes)))
         if math.prod(sizes) > MOST_ELEMENTS or (self.is_for_xla and x.dtype.is_pred):
             return None
         y = self.other([sizes[places.index(axis)] for axis in range(len(sizes))], x.dtype)
-        dot = ops.Dot(tuple(summed), tuple(places[len(batch) :][: len(summed)]), tuple(batch), tuple(places[: len(batch)]))
+        dot = ops.Dot(
+            tuple(summed),
+            tuple(places[len(batch) :][: len(summed)]),
+            tuple(batch),
+            tuple(places[: len(batch)]),
+        )
         return self.small(self.add(dot, x, y))
 
     def step_convolution(self, x):
         rank = len(x.dims)
         if not 2 <= rank <= 4 or x.dtype.is_pred or not x.array.size:
             return None
-        usual = [[0, rank - 1, *range(1, rank - 1)], [rank - 2, rank - 1, *range(rank - 2)], [0, rank - 1, *range(1, rank - 1)]]
-        orders = usual if self.random.random() < 0.5 else [self.shuffled(range(rank)) for _ in range(3)]
-        labels = ConvolutionLabels(*[part for order in orders for part in (*order[:2], tuple(order[2:]))])
-        window = tuple(w._replace(rhs_reversal=self.random.random() < 0.2) for w in self.window(self.random.choices([1, 2, 3], k=rank - 2)))
+        usual = [
+            [0, rank - 1, *range(1, rank - 1)],
+            [rank - 2, rank - 1, *range(rank - 2)],
+            [0, rank - 1, *range(1, rank - 1)],
+        ]
+        orders = (
+            usual if self.random.random() < 0.5 else [self.shuffled(range(rank)) for _ in range(3)]
+        )
+        labels = ConvolutionLabels(
+            *[part for order in orders for part in (*order[:2], tuple(order[2:]))]
+        )
+        window = tuple(
+            w._replace(rhs_reversal=self.random.random() < 0.2)
+            for w in self.window(self.random.choices([1, 2, 3], k=rank - 2))
+        )
         by_batch = self.random.random() < 0.15
         split = x.dims[orders[0][not by_batch]]
-        groups = self.random.choice([1, 1, self.random.choice([n for n in range(1, split + 1) if split % n == 0])])
+        groups = self.random.choice(
+            [1, 1, self.random.choice([n for n in range(1, split + 1) if split % n == 0])]
+        )
         counts = (1, groups) if by_batch else (groups, 1)
-        sizes = [x.dims[labels.input_feature] // counts[0], groups * self.random.choice([1, 2, 5, 16, 20]), *(w.size for w in window)]
+        sizes = [
+            x.dims[labels.input_feature] // counts[0],
+            groups * self.random.choice([1, 2, 5, 16, 20]),
+            *(w.size for w in window),
+        ]
         kernel = self.other([sizes[orders[1].index(axis)] for axis in range(rank)], x.dtype)
         return self.small(self.add(ops.Convolution(window, labels, *counts), x, kernel))
 
@@ -303,7 +461,11 @@ class Maker(Emitter):
 
         def less(b, p, q, r, s):
             first = b.compare(direction, p, q)
-            return b.either(first, b.both(b.compare("EQ", p, q), b.compare("LT", r, s))) if has_two_keys else first
+            return (
+                b.either(first, b.both(b.compare("EQ", p, q), b.compare("LT", r, s)))
+                if has_two_keys
+                else first
+            )
 
         comparator = self.computation("less", [Shape(x.dtype)] * 2 + [Shape(dtypes.S32)] * 2, less)
         sort = ops.Sort((self.random.randrange(len(x.dims)),), comparator, True)
@@ -316,17 +478,31 @@ class Maker(Emitter):
         maker.values = [x for x in state if x.dims] or list(state)
         maker.grow(self.random.randint(0, 4))
         same = [[y for y in [*state, *maker.values] if y.shape == x.shape] for x in like]
-        results = [self.random.choice([found[-1], found[-1], self.random.choice(found)]) for found in same]
+        results = [
+            self.random.choice([found[-1], found[-1], self.random.choice(found)]) for found in same
+        ]
         return maker.finish(name, maker.tuple(finish(maker, state, results)))
 
     def step_while(self, x):
         if self.depth > 1:
             return None
-        limit = self.binary(ops.And(), self.index((), dtypes.S32), 3) if self.random.random() < 0.4 else self.scalar(self.random.choice([0, 1, 2, 3, 9]), dtypes.S32)
-        state = [self.scalar(0, dtypes.S32), limit, x, self.other(x.dims, x.dtype), self.random.choice(self.values)]
+        limit = (
+            self.binary(ops.And(), self.index((), dtypes.S32), 3)
+            if self.random.random() < 0.4
+            else self.scalar(self.random.choice([0, 1, 2, 3, 9]), dtypes.S32)
+        )
+        state = [
+            self.scalar(0, dtypes.S32),
+            limit,
+            x,
+            self.other(x.dims, x.dtype),
+            self.random.choice(self.values),
+        ]
         body = self.inner("body", state, lambda b, old, new: [b.plus(old[0], 1), old[1], *new[2:]])
         start = self.tuple(state)
-        condition = self.computation("condition", [start.shape], lambda b, s: b.compare("LT", *b.elements(s)[:2]))
+        condition = self.computation(
+            "condition", [start.shape], lambda b, s: b.compare("LT", *b.elements(s)[:2])
+        )
         return self.elements(self.add(ops.While(condition, body), start))[2:]
 
     def step_conditional(self, x):
@@ -335,4 +511,10 @@ class Maker(Emitter):
         state, count = [x, self.other(x.dims, x.dtype)], self.random.choice([2, 2, 3])
         branches = tuple(self.inner("branch", state, lambda b, old, new: new) for _ in range(count))
         selector = self.index((), dtypes.PRED if count == 2 else dtypes.S32)
-        return self.elements(self.add(ops.Conditional(branches), selector, *[self.tuple(self.shuffled(state)) for _ in branches]))
+        return self.elements(
+            self.add(
+                ops.Conditional(branches),
+                selector,
+                *[self.tuple(self.shuffled(state)) for _ in branches],
+            )
+        )

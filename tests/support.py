@@ -45,7 +45,9 @@ def require_device(device):
 
 
 def needs(program):
-    return pytest.mark.skipif(not shutil.which(program, path=ENVIRONMENT_PATH), reason=f"needs {program}")
+    return pytest.mark.skipif(
+        not shutil.which(program, path=ENVIRONMENT_PATH), reason=f"needs {program}"
+    )
 
 
 def compile_for(module, device, **options):
@@ -92,14 +94,23 @@ def whole_numbers(module, seed=0):
 
 def assert_agrees_with_interpreter(module, device, **options):
     args = whole_numbers(module)
-    assert_same(compile_for(module, device, **options)(*args), hlotext.compile(module, "interpreter")(*args))
+    assert_same(
+        compile_for(module, device, **options)(*args), hlotext.compile(module, "interpreter")(*args)
+    )
 
 
 def command(*words, stdin=None, cwd=ROOT, status=0, env=None):
     """Runs a command as a user would. No outcome may be a traceback."""
     environment = {**os.environ, "PATH": ENVIRONMENT_PATH, **(env or {})}
     data = stdin.encode() if isinstance(stdin, str) else stdin or b""
-    done = subprocess.run(list(map(str, words)), input=data, capture_output=True, cwd=cwd, env=environment, timeout=240)
+    done = subprocess.run(
+        list(map(str, words)),
+        input=data,
+        capture_output=True,
+        cwd=cwd,
+        env=environment,
+        timeout=240,
+    )
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     assert "Traceback" not in done.stderr, done.stderr
     assert done.returncode == status, done.stderr

@@ -41,7 +41,10 @@ def test_device_equals_interpreter(name, eager_threads, seed):
     require_device(name)
     module, args, wanted = case(seed)
     disabled = [[], [], [], ["fusion"], ["algsimp", "row-fusion", "sort-keys"]][seed % 5]
-    run, copies = compile_for(module, name, threads=1 + seed % 3, disable_passes=disabled), [x.copy() for x in args]
+    run, copies = (
+        compile_for(module, name, threads=1 + seed % 3, disable_passes=disabled),
+        [x.copy() for x in args],
+    )
     for _ in range(2):
         assert_same(run(*args), wanted)
     assert_same(tuple(args), tuple(copies))
@@ -51,13 +54,32 @@ def test_device_equals_interpreter(name, eager_threads, seed):
 def test_a_mutated_example_is_a_module_or_an_error(seed):
     source = random.Random(seed)
     words = source.choice(EXAMPLES).read_text().split(" ")
-    others = [*"{}()[],=%\"'#:-\n", "-1", "0", "99999999999999999999", "ROOT", "f32[]", "()", "<=", "?", "/*", "é", *words]
+    others = [
+        *"{}()[],=%\"'#:-\n",
+        "-1",
+        "0",
+        "99999999999999999999",
+        "ROOT",
+        "f32[]",
+        "()",
+        "<=",
+        "?",
+        "/*",
+        "é",
+        *words,
+    ]
     for _ in range(25):
         text = list(words)
         for _ in range(source.randint(1, 3)):
             at = source.randrange(len(text))
             cut = source.randint(0, len(text[at]))
-            text[at] = source.choice([source.choice(others), text[at][:cut] + source.choice(others) + text[at][cut + source.randint(0, 1) :], text[at][:cut]])
+            text[at] = source.choice(
+                [
+                    source.choice(others),
+                    text[at][:cut] + source.choice(others) + text[at][cut + source.randint(0, 1) :],
+                    text[at][:cut],
+                ]
+            )
         try:
             module = hlotext.parse(" ".join(text))
         except hlotext.HloError as error:

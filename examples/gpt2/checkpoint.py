@@ -26,9 +26,23 @@ def read_config(folder):
 def weight_shapes(config):
     """By name, in the order that the modules take them."""
     width = config["n_embd"]
-    sizes = [(width,), (width, 3 * width), (width, width), (width,), (width, 4 * width), (4 * width, width)]
-    parts = {f"h.{n}.{part}": size for n in range(config["n_layer"]) for part, size in zip(LAYER_PARTS, sizes, strict=True)}
-    shapes = {"wte.weight": (config["vocab_size"], width), "wpe.weight": (config["n_positions"], width)}
+    sizes = [
+        (width,),
+        (width, 3 * width),
+        (width, width),
+        (width,),
+        (width, 4 * width),
+        (4 * width, width),
+    ]
+    parts = {
+        f"h.{n}.{part}": size
+        for n in range(config["n_layer"])
+        for part, size in zip(LAYER_PARTS, sizes, strict=True)
+    }
+    shapes = {
+        "wte.weight": (config["vocab_size"], width),
+        "wpe.weight": (config["n_positions"], width),
+    }
     for part, size in {**parts, "ln_f": (width,)}.items():
         shapes |= {f"{part}.weight": size, f"{part}.bias": size[-1:]}
     return shapes

@@ -18,7 +18,10 @@ def main():
     weights, prompt = checkpoint.read_weights(folder), Tokenizer(folder).encode(flags.prompt)
     *ours, longest, context = generate.compile_modules(flags.modules, weights, flags.device)
     resident = jax.device_put(weights)
-    theirs = [functools.partial(step, resident) for step in export.model(checkpoint.read_config(folder), context)]
+    theirs = [
+        functools.partial(step, resident)
+        for step in export.model(checkpoint.read_config(folder), context)
+    ]
     tokens, seconds = {}, {"hlotext": [], "XLA": []}
     for _ in range(ROUNDS):
         for name, steps in (("hlotext", ours), ("XLA", theirs)):
@@ -29,7 +32,9 @@ def main():
     print(f"the {flags.tokens} tokens are equal")
     gigabytes = sum(array.nbytes for array in weights) / 1e9
     for name, times in seconds.items():
-        print(f"{name}: {1 / min(times):.1f} tokens a second, reading weights at {gigabytes / min(times):.1f} GB/s")
+        print(
+            f"{name}: {1 / min(times):.1f} tokens a second, reading weights at {gigabytes / min(times):.1f} GB/s"
+        )
     print(f"ratio: {min(seconds['XLA']) / min(seconds['hlotext']):.2f}x")
 
 

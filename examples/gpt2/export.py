@@ -27,12 +27,21 @@ def model(config, context):
         x, new_cache = w["wte.weight"][tokens] + w["wpe.weight"][places], []
         for n, old in enumerate(zip(cache[::2], cache[1::2], strict=True)):
             mixed = linear(norm(x, f"h.{n}.ln_1"), f"h.{n}.attn.c_attn")
-            q, *new = (y.reshape(len(tokens), heads, -1).swapaxes(0, 1) for y in jnp.split(mixed, 3, -1))
-            k, v = (jax.lax.dynamic_update_slice(a, b, (0, start, 0)) for a, b in zip(old, new, strict=True))
+            q, *new = (
+                y.reshape(len(tokens), heads, -1).swapaxes(0, 1) for y in jnp.split(mixed, 3, -1)
+            )
+            k, v = (
+                jax.lax.dynamic_update_slice(a, b, (0, start, 0))
+                for a, b in zip(old, new, strict=True)
+            )
             scores = q @ k.swapaxes(1, 2) / q.shape[-1] ** 0.5
-            attention = jax.nn.softmax(jnp.where(jnp.arange(context) <= places[:, None], scores, -1e9))
+            attention = jax.nn.softmax(
+                jnp.where(jnp.arange(context) <= places[:, None], scores, -1e9)
+            )
             x += linear((attention @ v).swapaxes(0, 1).reshape(x.shape), f"h.{n}.attn.c_proj")
-            x += linear(jax.nn.gelu(linear(norm(x, f"h.{n}.ln_2"), f"h.{n}.mlp.c_fc")), f"h.{n}.mlp.c_proj")
+            x += linear(
+                jax.nn.gelu(linear(norm(x, f"h.{n}.ln_2"), f"h.{n}.mlp.c_fc")), f"h.{n}.mlp.c_proj"
+            )
             new_cache += [k, v]
         return norm(x, "ln_f"), new_cache
 
@@ -53,20 +62,33 @@ def model(config, context):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=checkpoint.DEFAULT, help="a name on the hub, or a folder")
+    parser.add_argument(
+        "--model", default=checkpoint.DEFAULT, help="a name on the hub, or a folder"
+    )
     parser.add_argument("--prompt-length", type=int, default=32, help="the most tokens in a prompt")
     parser.add_argument("--context", type=int, default=256, help="the most tokens in all")
-    parser.add_argument("--modules", type=Path, default=Path("gpt2-hlo"), help="the folder to write")
+    parser.add_argument(
+        "--modules", type=Path, default=Path("gpt2-hlo"), help="the folder to write"
+    )
     flags = parser.parse_args()
 
     config = checkpoint.read_config(checkpoint.find(flags.model, ["config.json"]))
     prefill, decode = model(config, flags.context)
-    weights = [jax.ShapeDtypeStruct(dims, "float32") for dims in checkpoint.weight_shapes(config).values()]
-    tokens, number = jax.ShapeDtypeStruct((flags.prompt_length,), "int32"), jax.ShapeDtypeStruct((), "int32")
+    weights = [
+        jax.ShapeDtypeStruct(dims, "float32") for dims in checkpoint.weight_shapes(config).values()
+    ]
+    tokens, number = (
+        jax.ShapeDtypeStruct((flags.prompt_length,), "int32"),
+        jax.ShapeDtypeStruct((), "int32"),
+    )
     _, *cache = prefill.eval_shape(weights, tokens, number)
     flags.modules.mkdir(exist_ok=True)
-    (flags.modules / "prefill.hlo").write_text(prefill.lower(weights, tokens, number).as_text("hlo"))
-    (flags.modules / "decode.hlo").write_text(decode.lower(weights, cache, number, number).as_text("hlo"))
+    (flags.modules / "prefill.hlo").write_text(
+        prefill.lower(weights, tokens, number).as_text("hlo")
+    )
+    (flags.modules / "decode.hlo").write_text(
+        decode.lower(weights, cache, number, number).as_text("hlo")
+    )
     print(f"wrote prefill.hlo and decode.hlo in {flags.modules}")
 
 

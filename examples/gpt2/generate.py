@@ -27,7 +27,9 @@ def compile_modules(folder, weights, device):
     """The two steps with the weights built in, the longest prompt, and the most tokens in all."""
     frozen = {f"arg{number}": array for number, array in enumerate(weights)}
     prefill = hlotext.compile(hlotext.load(folder / "prefill.hlo"), device)
-    decode = hlotext.compile(hlotext.load(folder / "decode.hlo"), device, frozen=frozen, donate=True)
+    decode = hlotext.compile(
+        hlotext.load(folder / "decode.hlo"), device, frozen=frozen, donate=True
+    )
     sizes = prefill.signature.parameters[-2][1].dims[0], prefill.signature.results[-1].dims[1]
     return lambda *args: prefill(weights, *args), decode, *sizes
 
@@ -36,7 +38,9 @@ def read_flags(description):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("prompt", nargs="?", default="The best way to learn a new language is")
     parser.add_argument("--tokens", type=int, default=40)
-    parser.add_argument("--model", default=checkpoint.DEFAULT, help="a name on the hub, or a folder")
+    parser.add_argument(
+        "--model", default=checkpoint.DEFAULT, help="a name on the hub, or a folder"
+    )
     parser.add_argument("--modules", type=Path, default=Path("gpt2-hlo"), help="from export.py")
     parser.add_argument("--device", default="cpu")
     return parser.parse_args()
@@ -47,9 +51,13 @@ def main():
     folder = checkpoint.find(flags.model)
     tokenizer = Tokenizer(folder)
     prompt = tokenizer.encode(flags.prompt)
-    prefill, decode, longest, context = compile_modules(flags.modules, checkpoint.read_weights(folder), flags.device)
+    prefill, decode, longest, context = compile_modules(
+        flags.modules, checkpoint.read_weights(folder), flags.device
+    )
     if not 0 < len(prompt) <= longest or len(prompt) + flags.tokens > context:
-        sys.exit(f"these modules take a prompt of 1 to {longest} tokens, and {context} in all; export them again")
+        sys.exit(
+            f"these modules take a prompt of 1 to {longest} tokens, and {context} in all; export them again"
+        )
     tokens, seconds = greedy(prefill, decode, prompt, flags.tokens, longest)
     print(flags.prompt + tokenizer.decode(tokens))
     print(f"{1 / seconds:.1f} tokens a second", file=sys.stderr)

@@ -8,7 +8,9 @@ WORDS = re.compile(r"'(?:s|t|re|ve|m|ll|d)| ?[^\W\d_]+| ?\d+| ?(?:[^\s\w]|_)+|\s
 # The vocabulary spells each byte as a printable character.
 PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 OTHERS = [byte for byte in range(256) if byte not in PRINTABLE]
-LETTERS = {byte: chr(byte) for byte in PRINTABLE} | {byte: chr(256 + n) for n, byte in enumerate(OTHERS)}
+LETTERS = {byte: chr(byte) for byte in PRINTABLE} | {
+    byte: chr(256 + n) for n, byte in enumerate(OTHERS)
+}
 BYTES = {letter: byte for byte, letter in LETTERS.items()}
 
 
@@ -24,10 +26,14 @@ class Tokenizer:
 
     def split(self, word):
         pieces = [LETTERS[byte] for byte in word.encode()]
-        while known := [(self.ranks[p], n) for n, p in enumerate(itertools.pairwise(pieces)) if p in self.ranks]:
+        while known := [
+            (self.ranks[p], n) for n, p in enumerate(itertools.pairwise(pieces)) if p in self.ranks
+        ]:
             _, at = min(known)
             pieces[at : at + 2] = [pieces[at] + pieces[at + 1]]
         return pieces
 
     def decode(self, tokens):
-        return bytes(BYTES[letter] for token in tokens for letter in self.pieces[token]).decode(errors="replace")
+        return bytes(BYTES[letter] for token in tokens for letter in self.pieces[token]).decode(
+            errors="replace"
+        )

@@ -32,7 +32,9 @@ def tolerance_of(module: Module, device: str) -> float:
     types = {leaf.dtype.component for i in instructions for leaf in i.shape.leaves()}
     found = [_TOLERANCES.get(dtype, _NARROW_TOLERANCE) for dtype in types if dtype.is_float]
     has_products = any(isinstance(i.op, ops.Dot | ops.Convolution) for i in instructions)
-    return max([0, *found, _TF32_TOLERANCE * (device == "gpu" and has_products and dtypes.F32 in types)])
+    return max(
+        [0, *found, _TF32_TOLERANCE * (device == "gpu" and has_products and dtypes.F32 in types)]
+    )
 
 
 def difference(got: Sequence[Array], wanted: Sequence[Array], tolerance: float) -> str | None:
@@ -68,7 +70,9 @@ def check_results(
     """None if the interpreter agrees, and otherwise what differs and what changed it."""
     for i in (i for c in module.computations for i in c.instructions):
         if isinstance(i.op, ops.Rng | ops.RngGetAndUpdateState):
-            raise HloError(f"{i.name} gives other numbers in every run, so no check can hold", i.span)
+            raise HloError(
+                f"{i.name} gives other numbers in every run, so no check can hold", i.span
+            )
     wanted, tolerance = interpret(module, arrays), tolerance_of(module, device)
     found = difference(results, wanted, tolerance)
     return found and f"{found}\n{_culprit(module, device, options, arrays, wanted, tolerance)}"
@@ -79,7 +83,12 @@ class _Found(Exception):
 
 
 def _culprit(
-    module: Module, device: str, options: Options, arrays: list[Array], wanted: list[Array], tolerance: float
+    module: Module,
+    device: str,
+    options: Options,
+    arrays: list[Array],
+    wanted: list[Array],
+    tolerance: float,
 ) -> str:
     def after_pass(name: str, changed: Module) -> None:
         if difference(interpret(changed, arrays), wanted, tolerance):
@@ -109,7 +118,13 @@ class _KernelChecker(Interpreter):
         if instruction not in self._checked:
             self._checked.add(instruction)
             alone = Module("kernel", body_of(instruction))
-            run = compile_module(alone, self._device, dataclasses.replace(self._options, donate=False))
-            if found := difference(run.run(run.signature.flatten(operands)), arrays_of(wanted), self._tolerance):
-                raise _Found(f"the kernel {instruction.name} is the first to change the answer: its {found}")
+            run = compile_module(
+                alone, self._device, dataclasses.replace(self._options, donate=False)
+            )
+            if found := difference(
+                run.run(run.signature.flatten(operands)), arrays_of(wanted), self._tolerance
+            ):
+                raise _Found(
+                    f"the kernel {instruction.name} is the first to change the answer: its {found}"
+                )
         return wanted

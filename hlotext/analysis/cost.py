@@ -27,7 +27,13 @@ def cost(module: Module, top: int = 10) -> Cost:
     live = arguments | _Peaks().of(module.entry)
 
     def entry(i: Instruction, **figures: int) -> Cost:
-        return {"name": i.name, "opcode": i.opcode, "shape": str(i.shape), **figures, "source": lines.any_line(i)}
+        return {
+            "name": i.name,
+            "opcode": i.opcode,
+            "shape": str(i.shape),
+            **figures,
+            "source": lines.any_line(i),
+        }
 
     sent = [(i, runs, runs * work.bytes_sent(i)) for i, runs, _, _ in rows if work.bytes_sent(i)]
     # About ten operations take as long as one byte of traffic, on a processor or a GPU.
@@ -41,8 +47,12 @@ def cost(module: Module, top: int = 10) -> Cost:
         "peak_bytes": sum(live.values()),
         "argument_bytes": sum(arguments.values()),
         "heaviest": [entry(i, runs=runs, flops=f, bytes=b) for i, runs, f, b in heaviest],
-        "collectives": [entry(i, runs=runs, bytes=b) for i, runs, b in sorted(sent, key=lambda r: -r[2])[:top]],
-        "live_at_peak": [entry(i, bytes=live[i]) for i in sorted(live, key=lambda i: -live[i])[:top]],
+        "collectives": [
+            entry(i, runs=runs, bytes=b) for i, runs, b in sorted(sent, key=lambda r: -r[2])[:top]
+        ],
+        "live_at_peak": [
+            entry(i, bytes=live[i]) for i in sorted(live, key=lambda i: -live[i])[:top]
+        ],
     }
 
 
@@ -55,7 +65,9 @@ def _runs(module: Module) -> Iterator[tuple[Instruction, int]]:
             if isinstance(i.op, work.CALLERS):
                 rounds = work.rounds_of(i) if isinstance(i.op, ops.While) else None
                 for callee in i.op.callees:
-                    runs[callee] = runs.get(callee, 0) + runs[computation] * (1 if rounds is None else rounds)
+                    runs[callee] = runs.get(callee, 0) + runs[computation] * (
+                        1 if rounds is None else rounds
+                    )
 
 
 class _Peaks:
@@ -102,18 +114,29 @@ def describe_cost(found: Cost) -> str:
         ["kernels", str(found["kernels"])],
         ["FLOPs", format_count(found["flops"])],
         ["bytes moved", format_bytes(found["bytes"])],
-        ["peak memory", f"{format_bytes(found['peak_bytes'])}, of which {format_bytes(found['argument_bytes'])} arguments"],
+        [
+            "peak memory",
+            f"{format_bytes(found['peak_bytes'])}, of which {format_bytes(found['argument_bytes'])} arguments",
+        ],
     ]
     if found["collectives"]:
         totals.append(["sent to collectives", format_bytes(found["collective_bytes"])])
     if count := found["loops_of_unknown_length"]:
         totals.append(["loops of unknown length", f"{count}, each counted for one round"])
     parts = [format_table(totals, (0, 1))]
-    for key, columns in (("heaviest", ("runs", "flops", "bytes")), ("collectives", ("runs", "bytes")), ("live_at_peak", ("bytes",))):
+    for key, columns in (
+        ("heaviest", ("runs", "flops", "bytes")),
+        ("collectives", ("runs", "bytes")),
+        ("live_at_peak", ("bytes",)),
+    ):
         rows = [[key.replace("_", " "), "opcode", "shape", *columns, "source"]]
         for row in found[key]:
-            figures = [format_bytes(row[c]) if c == "bytes" else format_count(row[c]) for c in columns]
-            rows.append([row["name"], row["opcode"], shortened(row["shape"], 32), *figures, row["source"]])
+            figures = [
+                format_bytes(row[c]) if c == "bytes" else format_count(row[c]) for c in columns
+            ]
+            rows.append(
+                [row["name"], row["opcode"], shortened(row["shape"], 32), *figures, row["source"]]
+            )
         parts += [format_table(rows, (0, 1, 2, len(columns) + 3))] * bool(found[key])
     return "\n\n".join(parts)
 

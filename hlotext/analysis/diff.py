@@ -32,7 +32,9 @@ class _Fingerprints:
             for i in computation.instructions:
                 self.label[i] = self._number(_label(i))
                 callees = tuple(self.of[callee] for callee in i.op.callees)
-                self.whole[i] = self._number((self.label[i], callees, *map(self.whole.get, i.operands)))
+                self.whole[i] = self._number(
+                    (self.label[i], callees, *map(self.whole.get, i.operands))
+                )
             everything = sorted(self.whole[i] for i in computation.instructions)
             self.of[computation] = self._number((self.whole[computation.root], *everything))
 
@@ -118,7 +120,10 @@ def diff(old: Module, new: Module) -> str:
     printers = Printer(old.computations, brief=True), Printer(new.computations, brief=True)
     lines = []
     for key in _HEADER_KEYS:
-        values = [module.attributes.get(key, "1" if key != _HEADER_KEYS[-1] else "{}") for module in (old, new)]
+        values = [
+            module.attributes.get(key, "1" if key != _HEADER_KEYS[-1] else "{}")
+            for module in (old, new)
+        ]
         lines += [f"- {key}={values[0]}", f"+ {key}={values[1]}"] * (values[0] != values[1])
     waiting, seen = collections.deque([(old.entry, new.entry)]), set()
     while waiting:
@@ -127,15 +132,24 @@ def diff(old: Module, new: Module) -> str:
             continue
         seen.add(pair)
         matching = _Matching(a, b, prints)
-        changes = [f"{sign} {shortened(printers[sign == '+'].instruction(i), _LONGEST_LINE)}" for sign, i in _changes(a, b, matching)]
+        changes = [
+            f"{sign} {shortened(printers[sign == '+'].instruction(i), _LONGEST_LINE)}"
+            for sign, i in _changes(a, b, matching)
+        ]
         if matching.forward.get(a.root) is not b.root:
             changes += [f"- ROOT {a.root.name}", f"+ ROOT {b.root.name}"]
         lines += [f"@@ {b.name}", *changes] * bool(changes)
-        waiting += [p for x, y in matching.forward.items() for p in zip(x.op.callees, y.op.callees, strict=False)]
+        waiting += [
+            p
+            for x, y in matching.forward.items()
+            for p in zip(x.op.callees, y.op.callees, strict=False)
+        ]
     return "".join(line + "\n" for line in lines)
 
 
-def _changes(old: Computation, new: Computation, matching: _Matching) -> Iterator[tuple[str, Instruction]]:
+def _changes(
+    old: Computation, new: Computation, matching: _Matching
+) -> Iterator[tuple[str, Instruction]]:
     yield from (("-", a) for a in old.instructions if a not in matching.forward)
     for b in new.instructions:
         a = matching.backward.get(b)

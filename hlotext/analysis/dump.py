@@ -21,7 +21,12 @@ def changed_lines(before: str, after: str, context: int = 2) -> list[str]:
     old, new = before.splitlines(), after.splitlines()
     if len(old) + len(new) > _MOST_DIFFED_LINES:  # difflib is quadratic.
         kept = set(old) & set(new)
-        return [sign + line for sign, lines in (("-", old), ("+", new)) for line in lines if line not in kept]
+        return [
+            sign + line
+            for sign, lines in (("-", old), ("+", new))
+            for line in lines
+            if line not in kept
+        ]
     return list(difflib.unified_diff(old, new, n=context, lineterm=""))[2:]
 
 
@@ -43,9 +48,13 @@ class Dump:
         text = print_module(module, brief=True)
         step = {"name": stem, "text": text, "changes": changed_lines(self._last or text, text)}
         try:
-            self._steps.append({**step, "svg": base64.b64encode(to_svg(dot, _MOST_PAGE_NODES).encode()).decode()})
+            self._steps.append(
+                {**step, "svg": base64.b64encode(to_svg(dot, _MOST_PAGE_NODES).encode()).decode()}
+            )
         except HloError as error:
-            self._steps.append({**step, "note": f"No picture here ({error}). The graph is in {stem}.dot."})
+            self._steps.append(
+                {**step, "note": f"No picture here ({error}). The graph is in {stem}.dot."}
+            )
         self._last = text
 
     def write_page(self) -> None:

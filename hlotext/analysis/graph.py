@@ -33,7 +33,11 @@ def graph(module: Module, around: str | None = None, radius: int = 2) -> str:
         computation, drawing.centre = find_instruction(module, around)
         drawing.computation(computation, _neighbours(computation, drawing.centre, radius))
     style = 'node [shape=box, style="filled,rounded", fontname="Helvetica", fontsize=10]'
-    head = [f"digraph {_quoted(module.name)} {{", 'graph [fontname="Helvetica", fontsize=11]', style]
+    head = [
+        f"digraph {_quoted(module.name)} {{",
+        'graph [fontname="Helvetica", fontsize=11]',
+        style,
+    ]
     return "\n".join([*head, *drawing.nodes, *drawing.edges, "}"]) + "\n"
 
 
@@ -49,7 +53,9 @@ def _neighbours(computation: Computation, centre: Instruction, radius: int) -> l
 
 def _quoted(*lines: str) -> str:
     """Graphviz reads HTML entities even in a plain string."""
-    escaped = (printable(x).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for x in lines)
+    escaped = (
+        printable(x).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for x in lines
+    )
     return '"' + "\\n".join(escaped) + '"'
 
 
@@ -72,7 +78,10 @@ class _Drawing:
         self._roots: dict[Computation, str] = {}
 
     def computation(
-        self, computation: Computation, shown: Sequence[Instruction], arguments: Sequence[str | None] | None = None
+        self,
+        computation: Computation,
+        shown: Sequence[Instruction],
+        arguments: Sequence[str | None] | None = None,
     ) -> str | None:
         """Gives the root's node. In a fusion, edges lead straight from the arguments' nodes."""
         names: dict[Instruction, str | None] = {}
@@ -87,28 +96,42 @@ class _Drawing:
                 names[i] = node = self._node(i, i is computation.root and arguments is None)
                 self.edges += [f"{source} -> {node}" for source in filter(None, operands)]
                 if isinstance(i.op, CALLERS) and self.centre is None:
-                    self.edges += [f"{self._callee(c)} -> {node} [style=dashed]" for c in i.op.callees]
+                    self.edges += [
+                        f"{self._callee(c)} -> {node} [style=dashed]" for c in i.op.callees
+                    ]
         return names.get(computation.root)
 
     def _callee(self, computation: Computation) -> str:
         if computation not in self._roots:
             for _ in self._cluster(computation.name, "#fafafa"):
-                self._roots[computation] = self.computation(computation, computation.instructions) or ""
+                self._roots[computation] = (
+                    self.computation(computation, computation.instructions) or ""
+                )
         return self._roots[computation]
 
     def _cluster(self, title: str, colour: str) -> Iterator[None]:
         self._count += 1
-        self.nodes.append(f'subgraph cluster{self._count} {{ label={_quoted(title)} style=rounded bgcolor="{colour}"')
+        self.nodes.append(
+            f'subgraph cluster{self._count} {{ label={_quoted(title)} style=rounded bgcolor="{colour}"'
+        )
         yield
         self.nodes.append("}")
 
     def _node(self, i: Instruction, is_root: bool) -> str:
         self._count += 1
         array = constant_array(i)
-        what = element_texts(array.ravel())[0] if array is not None and array.size == 1 else i.opcode
-        lines = [i.name, shortened(f"{what}  {i.shape}", 48), *[shortened(x, 48) for x in [op_name(i)] if x]]
+        what = (
+            element_texts(array.ravel())[0] if array is not None and array.size == 1 else i.opcode
+        )
+        lines = [
+            i.name,
+            shortened(f"{what}  {i.shape}", 48),
+            *[shortened(x, 48) for x in [op_name(i)] if x],
+        ]
         border = ", penwidth=3" if i is self.centre else ", peripheries=2" * is_root
-        self.nodes.append(f'n{self._count} [label={_quoted(*lines)}, fillcolor="{_colour(i)}"{border}]')
+        self.nodes.append(
+            f'n{self._count} [label={_quoted(*lines)}, fillcolor="{_colour(i)}"{border}]'
+        )
         return f"n{self._count}"
 
 
@@ -120,11 +143,17 @@ def write_graph(path: str, dot: str) -> None:
 
 def to_svg(dot: str, most_nodes: int = MAX_DRAWN_NODES) -> str:
     if (count := dot.count(" [label=")) > most_nodes:
-        raise HloError(f"{count} nodes are too many to lay out; name one with --around, or write a .dot file")
+        raise HloError(
+            f"{count} nodes are too many to lay out; name one with --around, or write a .dot file"
+        )
     if shutil.which("dot") is None:
-        raise HloError("an SVG needs Graphviz's dot program; install graphviz, or write a .dot file")
+        raise HloError(
+            "an SVG needs Graphviz's dot program; install graphviz, or write a .dot file"
+        )
     try:
-        done = subprocess.run(["dot", "-Tsvg"], input=dot.encode(), capture_output=True, timeout=_LAYOUT_SECONDS)
+        done = subprocess.run(
+            ["dot", "-Tsvg"], input=dot.encode(), capture_output=True, timeout=_LAYOUT_SECONDS
+        )
     except subprocess.TimeoutExpired:
         raise HloError("Graphviz took over a minute; name one instruction with --around") from None
     if done.returncode:

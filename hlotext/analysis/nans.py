@@ -30,7 +30,15 @@ from hlotext.syntax.printer import Printer
 _CLEAN = np.int64(2**63 - 1)
 _INDEX_BITS = 36
 """A mark is the number of an origin, then the element's row-major index. Earlier marks are less."""
-_PASS_ON = (*CALLERS, ops.Fusion, ops.Tuple, ops.GetTupleElement, ops.Copy, ops.OptBarrier, ops.AsyncDone)
+_PASS_ON = (
+    *CALLERS,
+    ops.Fusion,
+    ops.Tuple,
+    ops.GetTupleElement,
+    ops.Copy,
+    ops.OptBarrier,
+    ops.AsyncDone,
+)
 _MOVE = (
     *(ops.Broadcast, ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse, ops.Concatenate, ops.Pad),
     *(ops.DynamicSlice, ops.DynamicUpdateSlice, ops.Gather, ops.Select),
@@ -74,8 +82,12 @@ class _Tracer(Interpreter):
             return super().evaluate(instruction, operands)
         marked = arrays_of(tuple(operands))
         plain = iter(map(np.asarray, marked))
-        result = self._plain.evaluate(instruction, [nest(x.shape, plain) for x in instruction.operands])
-        return nest(instruction.shape, (self.mark(instruction, marked, x) for x in arrays_of(result)))
+        result = self._plain.evaluate(
+            instruction, [nest(x.shape, plain) for x in instruction.operands]
+        )
+        return nest(
+            instruction.shape, (self.mark(instruction, marked, x) for x in arrays_of(result))
+        )
 
     def mark(self, i: Instruction, operands: list[Array], result: Array) -> Array:
         if not _is_inexact(result) or not (is_nan := np.isnan(result)).any():
@@ -92,7 +104,9 @@ class _Tracer(Interpreter):
     def _inherited(self, i: Instruction, operands: list[Array]) -> Any:
         op, marks = i.op, [_marks(x) for x in operands]
         if isinstance(op, _MOVE):
-            moved = [m if _is_inexact(x) else np.asarray(x) for x, m in zip(operands, marks, strict=True)]
+            moved = [
+                m if _is_inexact(x) else np.asarray(x) for x, m in zip(operands, marks, strict=True)
+            ]
             return self._plain.evaluate(i, moved)
         if Trait.ELEMENTWISE in op.traits:
             return functools.reduce(np.minimum, marks)
@@ -105,7 +119,10 @@ class _Tracer(Interpreter):
 
 def _through_dot(op: ops.Dot, lhs: Array, rhs: Array) -> Array:
     sides, count = [], len(op.lhs_batch_dims)
-    for x, batch, summed in ((lhs, op.lhs_batch_dims, op.lhs_contracting_dims), (rhs, op.rhs_batch_dims, op.rhs_contracting_dims)):
+    for x, batch, summed in (
+        (lhs, op.lhs_batch_dims, op.lhs_contracting_dims),
+        (rhs, op.rhs_batch_dims, op.rhs_contracting_dims),
+    ):
         ordered = np.moveaxis(x, summed + batch, range(len(summed) + count))
         sides.append(np.asarray(ordered.min(tuple(range(len(summed))), initial=_CLEAN)))
     left, right = sides

@@ -22,10 +22,14 @@ SIMULATED = "gpu-sim runs CUDA C on the host for testing: its times say nothing 
 _MOST_ROWS = 25
 
 
-def time_calls(call: Callable[[], object], goes_on: Callable[[bool], bool] = bool, seconds: float = 0.5) -> list[float]:
+def time_calls(
+    call: Callable[[], object], goes_on: Callable[[bool], bool] = bool, seconds: float = 0.5
+) -> list[float]:
     """`goes_on` lets several processes agree on when to stop."""
     times: list[float] = []
-    while goes_on(len(times) < 3 or (sum(times[-1:]) * len(times) < seconds and len(times) < 100_000)):
+    while goes_on(
+        len(times) < 3 or (sum(times[-1:]) * len(times) < seconds and len(times) < 100_000)
+    ):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
@@ -47,7 +51,11 @@ class Profile:
         i = event.instruction
         if i is None:
             return {"flops": 0, "bytes": 2 * event.copied_bytes, "sent_bytes": 0, "source": ""}
-        figures = {"flops": work.flops(i), "bytes": work.bytes_moved(i), "sent_bytes": work.bytes_sent(i)}
+        figures = {
+            "flops": work.flops(i),
+            "bytes": work.bytes_moved(i),
+            "sent_bytes": work.bytes_sent(i),
+        }
         return {**figures, "source": self._lines.any_line(i)}
 
     def kernels(self) -> list[dict[str, Any]]:
@@ -70,9 +78,18 @@ class Profile:
             if key not in known:
                 known[key] = self._figures(event)
             times = {"ts": (event.start - origin) * 1e6, "dur": (event.end - event.start) * 1e6}
-            events.append({"name": event.name, "ph": "X", "pid": 0, "tid": 0, **times, "args": known[key]})
+            events.append(
+                {"name": event.name, "ph": "X", "pid": 0, "tid": 0, **times, "args": known[key]}
+            )
         title = SIMULATED if self._device == "gpu-sim" else self._device
-        return json.dumps({"traceEvents": [{"name": "process_name", "ph": "M", "pid": 0, "args": {"name": title}}, *events]})
+        return json.dumps(
+            {
+                "traceEvents": [
+                    {"name": "process_name", "ph": "M", "pid": 0, "args": {"name": title}},
+                    *events,
+                ]
+            }
+        )
 
     def __str__(self) -> str:
         kernels = self.kernels()
@@ -83,8 +100,20 @@ class Profile:
             name = row["name"] + f" (sends {format_bytes(sent)})" * bool(sent)
             rates = [f"{row[key] / seconds / 1e9:.1f}" for key in ("flops", "bytes")]
             share = f"{row['seconds'] / max(total, 1e-9):.0%}"
-            rows.append([name, str(row["calls"]), format_seconds(row["seconds"]), share, *rates, row["source"]])
-        lines = [format_table(rows, (0, 6)), f"{counted(len(kernels), 'kernel')}, {format_seconds(total)} in all"]
+            rows.append(
+                [
+                    name,
+                    str(row["calls"]),
+                    format_seconds(row["seconds"]),
+                    share,
+                    *rates,
+                    row["source"],
+                ]
+            )
+        lines = [
+            format_table(rows, (0, 6)),
+            f"{counted(len(kernels), 'kernel')}, {format_seconds(total)} in all",
+        ]
         return "\n".join(lines + [SIMULATED] * (self._device == "gpu-sim"))
 
 

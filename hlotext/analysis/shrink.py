@@ -77,9 +77,20 @@ class _Shrinker:
 
     def _new_entries(self) -> Iterator[Edit]:
         computations = self.module.computations
-        called = {c for x in computations for i in x.instructions if isinstance(i.op, (*CALLERS, ops.Fusion)) for c in i.op.callees}
-        for number in sorted((n for n, c in enumerate(computations) if c in called), key=lambda n: len(computations[n].instructions)):
-            yield lambda module, number=number: setattr(module, "entry", module.computations[number])  # type: ignore[misc]
+        called = {
+            c
+            for x in computations
+            for i in x.instructions
+            if isinstance(i.op, (*CALLERS, ops.Fusion))
+            for c in i.op.callees
+        }
+        for number in sorted(
+            (n for n, c in enumerate(computations) if c in called),
+            key=lambda n: len(computations[n].instructions),
+        ):
+            yield lambda module, number=number: setattr(
+                module, "entry", module.computations[number]
+            )  # type: ignore[misc]
 
     def _cut_roots(self) -> None:
         """Keeps a run of the entry's instructions, by halving: all that the run's values need."""
@@ -109,12 +120,20 @@ def _keep(computation: Computation, start: int, count: int) -> None:
 
 
 def _tuple_of(elements: Sequence[Instruction]) -> Instruction:
-    return Instruction("tuple", ops.Tuple().infer([x.shape for x in elements], None), ops.Tuple(), tuple(elements))
+    return Instruction(
+        "tuple", ops.Tuple().infer([x.shape for x in elements], None), ops.Tuple(), tuple(elements)
+    )
 
 
 def _replace(module: Module, start: int, count: int, replace: _Replace) -> None:
-    everything = [i for computation in reversed(module.computations) for i in computation.instructions]
-    chosen, entry, rules = set(everything[start : start + count]), set(module.entry.instructions), RuleSet()
+    everything = [
+        i for computation in reversed(module.computations) for i in computation.instructions
+    ]
+    chosen, entry, rules = (
+        set(everything[start : start + count]),
+        set(module.entry.instructions),
+        RuleSet(),
+    )
 
     @rules.on(*(ALL_OPS - {ops.Parameter}))
     def apply(b: Rewriter, root: Instruction, op: ops.Op) -> Instruction | None:
@@ -137,18 +156,26 @@ def _by_start(b: Rewriter, root: Instruction, is_in_entry: bool) -> Instruction 
     """A loop becomes one round of its body, and a branch its first choice."""
     if isinstance(root.op, ops.While):
         return b.inline(root.op.body, root.operands)
-    return b.inline(root.op.callees[0], root.operands[1:2]) if isinstance(root.op, ops.Conditional) else None
+    return (
+        b.inline(root.op.callees[0], root.operands[1:2])
+        if isinstance(root.op, ops.Conditional)
+        else None
+    )
 
 
 def _tidy(module: Module) -> None:
     eliminate_dead_code(module)
     entry = module.entry
     used = {x for i in entry.instructions for x in i.operands} | {entry.root}
-    entry.instructions = [i for i in entry.instructions if i in used or not isinstance(i.op, ops.Parameter)]
+    entry.instructions = [
+        i for i in entry.instructions if i in used or not isinstance(i.op, ops.Parameter)
+    ]
     parameters = [i for i in entry.instructions if isinstance(i.op, ops.Parameter)]
     for number, parameter in enumerate(sorted(parameters, key=lambda i: vars(i.op)["number"])):
         parameter.op = ops.Parameter(number)
-    module.attributes = {k: v for k, v in module.attributes.items() if k in ("replica_count", "num_partitions")}
+    module.attributes = {
+        k: v for k, v in module.attributes.items() if k in ("replica_count", "num_partitions")
+    }
 
 
 def _strip(module: Module) -> None:

@@ -15,7 +15,9 @@ _FIELD = re.compile(rf"(\w+)=({STRING}|\d+)")
 
 
 def _fields(text: str) -> dict[str, str]:
-    return {key: value if value.isdigit() else unquote(value) for key, value in _FIELD.findall(text)}
+    return {
+        key: value if value.isdigit() else unquote(value) for key, value in _FIELD.findall(text)
+    }
 
 
 class SourceLines:
@@ -40,7 +42,10 @@ class SourceLines:
         if name := self._row("FileNames", place.get("file_name_id")):
             return printable(f"{unquote(name)}:{place.get('line', '?')}")
         if isinstance(instruction.op, ops.Fusion):
-            return next(filter(None, map(self.python_line, reversed(instruction.op.calls.instructions))), None)
+            return next(
+                filter(None, map(self.python_line, reversed(instruction.op.calls.instructions))),
+                None,
+            )
         return None
 
     def any_line(self, instruction: Instruction) -> str:

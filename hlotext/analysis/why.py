@@ -25,7 +25,9 @@ def why_not_fused(module: Module, first: str, second: str, device: str = "cpu") 
         return f"{gone} is simplified away before fusion, or is part of a reducer"
     (computation, a), (other, b) = places[0], places[1]
     if computation is not other:
-        return f"{a.name} and {b.name} are not fused: a loop or a branch holds one but not the other"
+        return (
+            f"{a.name} and {b.name} are not fused: a loop or a branch holds one but not the other"
+        )
     a, b = sorted((a, b), key=computation.instructions.index)
     return _explain(computation, a, b, "gpu" if device.startswith("gpu") else "cpu")
 
@@ -37,22 +39,35 @@ def _survivor(module: Module, original: Instruction) -> tuple[Computation, Instr
         for i in computation.instructions
         if (i.span == original.span if original.span else i.name == original.name)
     ]
-    return next((pair for pair in found if pair[1].name == original.name), found[-1] if found else None)
+    return next(
+        (pair for pair in found if pair[1].name == original.name), found[-1] if found else None
+    )
 
 
 def _explain(computation: Computation, a: Instruction, b: Instruction, device: str) -> str:
     nests, pair = NestFusion(computation, device), f"{a.name} and {b.name}"
     groups = dict.fromkeys(nests.group_of.values())
-    homes = [[g for g in groups if x in (nests.contents(g) if g.members[0] in nests.anchors.reasons else g.members)] for x in (a, b)]
+    homes = [
+        [
+            g
+            for g in groups
+            if x in (nests.contents(g) if g.members[0] in nests.anchors.reasons else g.members)
+        ]
+        for x in (a, b)
+    ]
     if set(homes[0]) & set(homes[1]):
         return f"{pair} are fused: they are in one loop nest"
     for x in (a, b):
         if x not in nests.anchors.reasons and x not in nests.anchors.inlined:
-            return f"{pair} are not fused: {x.name} is a {x.opcode}, which no generated loop computes"
+            return (
+                f"{pair} are not fused: {x.name} is a {x.opcode}, which no generated loop computes"
+            )
     sides = [[i for group in found for i in group.members] for found in homes]
     reasons = list(_refusals(nests, *sides))
     if a in nests.anchors.reasons and any(a in nests.anchors.reads.get(i, ()) for i in sides[1]):
-        reasons.insert(0, f"{a.name} is not computed inside its users, because {nests.anchors.reasons[a]}")
+        reasons.insert(
+            0, f"{a.name} is not computed inside its users, because {nests.anchors.reasons[a]}"
+        )
     nests.apply()
     rows = RowFusion(computation, device)
     kernels = [[i for i in computation.instructions if _holds(i, x)] for x in (a, b)]
@@ -69,6 +84,8 @@ def _holds(kernel: Instruction, x: Instruction) -> bool:
     return any((i.name, i.op, i.span) == (x.name, x.op, x.span) for i in inside)
 
 
-def _refusals(graph: Graph[Info], left: list[Instruction], right: list[Instruction]) -> Iterator[str]:
+def _refusals(
+    graph: Graph[Info], left: list[Instruction], right: list[Instruction]
+) -> Iterator[str]:
     pairs = [(x, y) for a, b in ((left, right), (right, left)) for x in a for y in b]
     yield from dict.fromkeys(graph.refusals[pair] for pair in pairs if pair in graph.refusals)

@@ -38,7 +38,12 @@ def flops(i: Instruction) -> int:
             return 2 * size * math.prod(i.operands[0].dims[a] for a in op.lhs_contracting_dims)
         case ops.Convolution():
             kernel = i.operands[1]
-            return 2 * size * kernel.array.size // max(1, kernel.dims[op.dim_labels.kernel_output_feature])
+            return (
+                2
+                * size
+                * kernel.array.size
+                // max(1, kernel.dims[op.dim_labels.kernel_output_feature])
+            )
         case ops.Reduce() | ops.Map():
             return i.operands[0].array.size * _total(op.to_apply)
         case ops.ReduceWindow():
@@ -53,10 +58,18 @@ def flops(i: Instruction) -> int:
             return 5 * size * (math.prod(op.fft_length) - 1).bit_length()
         case ops.Cholesky() | ops.TriangularSolve():
             return size * i.operands[0].dims[-1] // (3 if isinstance(op, ops.Cholesky) else 1)
-        case ops.CustomCall() if "gemm" in op.custom_call_target or "matmul" in op.custom_call_target:
+        case ops.CustomCall() if (
+            "gemm" in op.custom_call_target or "matmul" in op.custom_call_target
+        ):
             axes = re.search(r'lhs_contracting_dimensions":\[([^\]]*)', op.config)
             dims = i.operands[0].shape.leaves()[0].dims if i.operands else ()
-            return 2 * size * math.prod(dims[int(a)] for a in re.findall(r"\d+", axes[1]) if int(a) < len(dims)) if axes else 0
+            return (
+                2
+                * size
+                * math.prod(dims[int(a)] for a in re.findall(r"\d+", axes[1]) if int(a) < len(dims))
+                if axes
+                else 0
+            )
     return size if Trait.ELEMENTWISE in op.traits else 0
 
 
@@ -68,7 +81,9 @@ def bytes_moved(i: Instruction) -> int:
     """Read and written, with slices and updates in place counting only their windows."""
     if isinstance(i.op, ops.Fusion):
         body, users = i.op.calls, i.op.calls.users()
-        read = sum(min(p.shape.nbytes, sum(_read(user, p) for user in users[p])) for p in body.parameters)
+        read = sum(
+            min(p.shape.nbytes, sum(_read(user, p) for user in users[p])) for p in body.parameters
+        )
         roots = body.root.operands if isinstance(body.root.op, ops.Tuple) else [body.root]
         return read + sum(map(_written, roots))
     return _written(i) + sum(_read(i, x) for x in dict.fromkeys(i.operands))

@@ -22,7 +22,9 @@ def donations(module: Module, options: Options) -> list[Alias]:
     return found
 
 
-def donated_arrays(signature: Signature, args: Sequence[Any], donated: Iterable[int]) -> list[Array]:
+def donated_arrays(
+    signature: Signature, args: Sequence[Any], donated: Iterable[int]
+) -> list[Array]:
     """Flat arguments. One that is read-only, or overlaps another, is donated as a copy."""
     arrays = signature.flatten(args)
     starts = [x.__array_interface__["data"][0] for x in arrays]

@@ -39,12 +39,16 @@ def compile_module(
     if counts == (1, 1):
         return compile_for_one(module, device, options)
     if replicas * partitions > _MAX_EMBEDDED_DEVICES:
-        raise HloError(f"one process runs up to {_MAX_EMBEDDED_DEVICES} devices, not {replicas * partitions}")
+        raise HloError(
+            f"one process runs up to {_MAX_EMBEDDED_DEVICES} devices, not {replicas * partitions}"
+        )
     from hlotext.backend.collectives.embedded import EmbeddedDevices
     from hlotext.backend.collectives.world import ThreadWorld
 
     world = ThreadWorld(counts)
-    return EmbeddedDevices(compile_for_one(module, device, dataclasses.replace(options, world=world)), world)
+    return EmbeddedDevices(
+        compile_for_one(module, device, dataclasses.replace(options, world=world)), world
+    )
 
 
 def compile_for_one(module: Module, device: str, options: Options) -> Executable:
@@ -61,7 +65,9 @@ def compile_for_one(module: Module, device: str, options: Options) -> Executable
 
 def stage_text(module: Module, device: str, name: str, options: Options) -> str:
     with paused_collector():
-        return find_backend(device).stage(prepared(with_devices(module), device, options), name, options)
+        return find_backend(device).stage(
+            prepared(with_devices(module), device, options), name, options
+        )
 
 
 def prepared(module: Module, device: str, options: Options) -> Module:
@@ -97,7 +103,9 @@ def _is_sharded(i: Instruction) -> bool:
     if isinstance(i.op, ops.CustomCall) and i.op.custom_call_target == "Sharding":
         return True
     notes = i.annotations
-    return "devices=" in notes.get("sharding", "") or "sdy.sharding" in notes.get("frontend_attributes", "")
+    return "devices=" in notes.get("sharding", "") or "sdy.sharding" in notes.get(
+        "frontend_attributes", ""
+    )
 
 
 def with_devices(module: Module, requested: Requested = (None, None)) -> Module:

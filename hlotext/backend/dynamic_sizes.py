@@ -23,14 +23,19 @@ class PaddedExecutable(Executable):
             if array.shape != shape.dims:
                 whole = np.zeros(shape.dims, array.dtype)
                 whole[tuple(map(slice, array.shape))] = array
-            flat += [whole, *(np.array(array.shape[axis], np.int32) for axis in sorted(shape.dynamic))]
+            flat += [
+                whole,
+                *(np.array(array.shape[axis], np.int32) for axis in sorted(shape.dynamic)),
+            ]
         return flat
 
     def run(self, arrays: list[Array]) -> list[Array]:
         flat, results = iter(self._inner.run(self._padded(arrays))), []
         for shape in self.signature.results:
             whole = next(flat)
-            window = [slice(int(next(flat)) if a in shape.dynamic else None) for a in range(shape.rank)]
+            window = [
+                slice(int(next(flat)) if a in shape.dynamic else None) for a in range(shape.rank)
+            ]
             results.append(whole[tuple(window)].copy() if shape.dynamic else whole)
         return results
 

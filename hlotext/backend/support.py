@@ -70,6 +70,9 @@ def _problem(instruction: Instruction) -> str | None:
         return f"{op.opcode} needs a queue to a host program or to another device"
     if isinstance(op, ops.Permute) and op.slice_sizes is not None:
         return "the in-place form of collective-permute is not supported"
-    if isinstance(op, ops.Bitcast) and instruction.shape.nbytes != instruction.operands[0].shape.nbytes:
+    if (
+        isinstance(op, ops.Bitcast)
+        and instruction.shape.nbytes != instruction.operands[0].shape.nbytes
+    ):
         return "a bitcast of packed sub-byte elements to another width is not supported"
     return None

@@ -25,16 +25,26 @@ class Parser(argparse.ArgumentParser):
     def read(self, words: Sequence[str] | None) -> argparse.Namespace:
         self.add_argument("--version", action="version", version=f"hlotext {__version__}")
         parts = [word.partition("=") for word in (sys.argv[1:] if words is None else words)]
-        return self.parse_args([(a.replace("_", "-") if a.startswith("--") else a) + b + c for a, b, c in parts])
+        return self.parse_args(
+            [(a.replace("_", "-") if a.startswith("--") else a) + b + c for a, b, c in parts]
+        )
 
     def add_device(self) -> None:
         about = "cpu (the default), gpu, gpu-sim, interpreter, or an installed backend"
         self.add_argument("--device", "--platform", default="cpu", type=_dashed, help=about)
 
     def add_compile_flags(self) -> None:
-        self.add_argument("--threads", type=positive, metavar="N", help="the default is all that may be used")
-        self.add_argument("--disable-passes", type=name_list, default=(), metavar="A,B", help="skip these passes")
-        self.add_argument("--fill-constants", action="store_true", help="make up the constants that a dump left out")
+        self.add_argument(
+            "--threads", type=positive, metavar="N", help="the default is all that may be used"
+        )
+        self.add_argument(
+            "--disable-passes", type=name_list, default=(), metavar="A,B", help="skip these passes"
+        )
+        self.add_argument(
+            "--fill-constants",
+            action="store_true",
+            help="make up the constants that a dump left out",
+        )
 
 
 def _dashed(name: str) -> str:
@@ -122,6 +132,8 @@ def _spin(activity: str, done: threading.Event) -> None:
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as display:
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    ) as display:
         display.add_task(activity)
         done.wait()

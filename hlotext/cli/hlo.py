@@ -66,8 +66,12 @@ def _module(flags: argparse.Namespace) -> Module:
 
 def _graph_flags(parser: Parser) -> None:
     _module_flags(parser)
-    parser.add_argument("-o", "--output", metavar="OUT.dot|.svg", help="the default is DOT on standard output")
-    parser.add_argument("--around", metavar="NAME", help="draw only this instruction's neighbourhood")
+    parser.add_argument(
+        "-o", "--output", metavar="OUT.dot|.svg", help="the default is DOT on standard output"
+    )
+    parser.add_argument(
+        "--around", metavar="NAME", help="draw only this instruction's neighbourhood"
+    )
     parser.add_argument("--radius", type=natural, default=2, help="of that neighbourhood")
 
 
@@ -86,7 +90,9 @@ def _graph(flags: argparse.Namespace) -> int:
 def _cost_flags(parser: Parser) -> None:
     _module_flags(parser)
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--top", type=natural, default=10, metavar="N", help="the length of each list")
+    parser.add_argument(
+        "--top", type=natural, default=10, metavar="N", help="the length of each list"
+    )
 
 
 def _cost(flags: argparse.Namespace) -> int:
@@ -114,7 +120,13 @@ def _shrink_flags(parser: Parser) -> None:
     about = "gets a file's path as its last argument, and exits non-zero while the fault is there"
     parser.add_argument("--script", required=True, metavar="CMD", help=about)
     parser.add_argument("-o", "--output", required=True, metavar="OUT")
-    parser.add_argument("--timeout", type=positive, default=300, metavar="SECONDS", help="a longer run shows no fault")
+    parser.add_argument(
+        "--timeout",
+        type=positive,
+        default=300,
+        metavar="SECONDS",
+        help="a longer run shows no fault",
+    )
 
 
 def _shrink(flags: argparse.Namespace) -> int:
@@ -138,7 +150,9 @@ def _shrink(flags: argparse.Namespace) -> int:
 def _script_fails(script: str, path: Path, seconds: int) -> bool:
     command, quiet = f"{script} {shlex.quote(str(path))}", subprocess.DEVNULL
     try:
-        done = subprocess.run(command, shell=True, stdin=quiet, stdout=quiet, stderr=subprocess.PIPE, timeout=seconds)
+        done = subprocess.run(
+            command, shell=True, stdin=quiet, stdout=quiet, stderr=subprocess.PIPE, timeout=seconds
+        )
     except subprocess.TimeoutExpired:
         return False
     if done.returncode in (126, 127):
@@ -150,12 +164,28 @@ def _aot_flags(parser: Parser) -> None:
     flag = parser.add_argument
     flag("file")
     flag("-o", "--output", required=True, metavar="OUT")
-    flag("--emit", choices=("object", "shared", "executable"), help="the default follows OUT: .o, .so, or else a program")
+    flag(
+        "--emit",
+        choices=("object", "shared", "executable"),
+        help="the default follows OUT: .o, .so, or else a program",
+    )
     flag("--target", help="x86-64 or aarch64; the default is this machine's")
     flag("--cpu", help="such as x86-64-v3 or native; the default runs on any")
     flag("--name", help="the prefix of the C names; the default is from OUT")
-    flag("--freeze", action="append", default=[], metavar="FILE", help="parameters to make constants: .npz or .safetensors")
-    flag("--threads", type=positive, default=1, metavar="N", help="the default is 1, which starts no threads")
+    flag(
+        "--freeze",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="parameters to make constants: .npz or .safetensors",
+    )
+    flag(
+        "--threads",
+        type=positive,
+        default=1,
+        metavar="N",
+        help="the default is 1, which starts no threads",
+    )
 
 
 def _aot(flags: argparse.Namespace) -> int:

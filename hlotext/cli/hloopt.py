@@ -18,7 +18,9 @@ _SEPARATOR = "// -----"
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    parser = Parser(prog="hloopt", description="Run passes on an HLO module, or show its generated code.")
+    parser = Parser(
+        prog="hloopt", description="Run passes on an HLO module, or show its generated code."
+    )
     flag = parser.add_argument
     flag("file", nargs="?", help="HLO text; - is standard input")
     flag("--passes", type=name_list, metavar="A,B", help="run these in place of the whole pipeline")
@@ -27,7 +29,11 @@ def main(words: Sequence[str] | None = None) -> int:
     parser.add_device()
     flag("--stage", choices=_STAGES, default="hlo", type=lambda name: name.replace("_", "-"))
     flag("--cpu", help="generate code for this processor, such as x86-64-v3")
-    flag("--split-input-file", action="store_true", help=f"the file holds modules between {_SEPARATOR} lines")
+    flag(
+        "--split-input-file",
+        action="store_true",
+        help=f"the file holds modules between {_SEPARATOR} lines",
+    )
     flag("--dump-to", metavar="DIR", help="write the module after every pass")
     parser.add_compile_flags()
     flag("-o", "--output", metavar="FILE")
@@ -83,11 +89,19 @@ def _stage(module: Module, flags: argparse.Namespace) -> str:
         if flags.stage == "hlo":
             return str(optimized)
     with progress("compiling"):
-        return stage_text(module, flags.device, flags.stage, Options(flags.threads, flags.disable_passes, cpu=flags.cpu))
+        return stage_text(
+            module,
+            flags.device,
+            flags.stage,
+            Options(flags.threads, flags.disable_passes, cpu=flags.cpu),
+        )
 
 
 def optimize_and_dump(
-    module: Module, passes: Sequence[str] | None, flags: argparse.Namespace, shows_changes: bool = False
+    module: Module,
+    passes: Sequence[str] | None,
+    flags: argparse.Namespace,
+    shows_changes: bool = False,
 ) -> Module:
     from hlotext.analysis.dump import Dump, changed_lines
     from hlotext.api import optimize
@@ -105,7 +119,13 @@ def optimize_and_dump(
             print_changes([*changed_lines(texts.pop(0), texts[0]), ""])
 
     with progress("optimising"):
-        result = optimize(module, passes, device=flags.device, disable_passes=flags.disable_passes, on_change=on_change)
+        result = optimize(
+            module,
+            passes,
+            device=flags.device,
+            disable_passes=flags.disable_passes,
+            on_change=on_change,
+        )
     if dump:
         dump.write_page()
     return result

@@ -19,11 +19,19 @@ T = TypeVar("T")
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    parser = Parser(prog="hlorun", description="Compile an HLO module, run it and show its results.")
+    parser = Parser(
+        prog="hlorun", description="Compile an HLO module, run it and show its results."
+    )
     flag = parser.add_argument
     flag("file", help="HLO text; - is standard input")
     parser.add_device()
-    flag("--input", action="append", default=[], metavar="FILE", help=".npy in order; .npz or .safetensors by name")
+    flag(
+        "--input",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help=".npy in order; .npz or .safetensors by name",
+    )
     flag("--seed", type=natural, default=0, help="for made-up inputs, where none are given")
     flag("--output", metavar="FILE.npz", help="write the results as out0, out1, ...")
     flag("--check", action="store_true", help="hold the results against the interpreter's")
@@ -33,7 +41,9 @@ def main(words: Sequence[str] | None = None) -> int:
     flag("--debug-nans", action="store_true", help="find the first NaN that reaches a result")
     flag("--dump-to", metavar="DIR", help="write the module after every pass")
     parser.add_compile_flags()
-    flag("--no-graphs", action="store_true", help="on a GPU, launch each kernel without CUDA graphs")
+    flag(
+        "--no-graphs", action="store_true", help="on a GPU, launch each kernel without CUDA graphs"
+    )
     flag("--check-kernels", action="store_true", help="on gpu-sim, look for races and overruns")
     flag("--replicas", type=positive, metavar="N", help="in place of the module's replica_count")
     flag("--partitions", type=positive, metavar="N", help="in place of the module's num_partitions")
@@ -47,7 +57,12 @@ class _Run:
         from hlotext.backend.executable import Options
 
         self.flags = flags
-        self.options = Options(flags.threads, flags.disable_passes, graphs=not flags.no_graphs, check_kernels=flags.check_kernels)
+        self.options = Options(
+            flags.threads,
+            flags.disable_passes,
+            graphs=not flags.no_graphs,
+            check_kernels=flags.check_kernels,
+        )
         self.communicator: Any = None
         self.is_first = True
 
@@ -99,7 +114,9 @@ class _Run:
             module = fill_constants(module, flags.seed)
             self.say("constants that the dump left out are made up, so the results mean nothing")
         if not flags.partitions and is_unpartitioned(module):
-            self.say("the module has sharding annotations but is not partitioned: it runs as one device")
+            self.say(
+                "the module has sharding annotations but is not partitioned: it runs as one device"
+            )
         return with_devices(module, (flags.replicas, flags.partitions))
 
     def _whole_signature(self, module: Module) -> Signature:
@@ -113,7 +130,9 @@ class _Run:
             return Signature.of(module)
         from hlotext.backend.collectives.embedded import stacked_signature
 
-        self.say(f"{replicas * partitions} devices: every array has a leading axis with one slice for each")
+        self.say(
+            f"{replicas * partitions} devices: every array has a leading axis with one slice for each"
+        )
         return stacked_signature(Signature.of(module), replicas * partitions)
 
     def _prepare_outputs(self, module: Module, signature: Signature) -> None:
@@ -137,7 +156,10 @@ class _Run:
     def _compile(self, module: Module, profile: bool) -> Executable:
         from hlotext.backend.driver import compile_module
 
-        options, counts = dataclasses.replace(self.options, profile=profile), (self.flags.replicas, self.flags.partitions)
+        options, counts = (
+            dataclasses.replace(self.options, profile=profile),
+            (self.flags.replicas, self.flags.partitions),
+        )
         with progress("compiling"):
             return compile_module(module, self.flags.device, options, counts, self.communicator)
 
@@ -156,7 +178,9 @@ class _Run:
             times = time_calls(executable.repeatable(arrays), self.agree)
         if self.is_first:
             print(describe_times(times, self.flags.device))
-            print(f"compiled in {format_seconds(compile_seconds)}; scratch memory {format_bytes(executable.temp_bytes)}")
+            print(
+                f"compiled in {format_seconds(compile_seconds)}; scratch memory {format_bytes(executable.temp_bytes)}"
+            )
 
     def _profile(self, module: Module, arrays: list[Array]) -> None:
         from hlotext.analysis.profile import Profile
@@ -168,7 +192,13 @@ class _Run:
             found = Profile(module, self.flags.device, executable.timed_run(arrays))
         if self.flags.profile and self.is_first:
             print(found)
-        self.together(lambda: self.flags.trace and self.is_first and write_text(self.flags.trace, found.chrome_trace()))
+        self.together(
+            lambda: (
+                self.flags.trace
+                and self.is_first
+                and write_text(self.flags.trace, found.chrome_trace())
+            )
+        )
 
     def _judge(self, module: Module, arrays: list[Array], results: list[Array]) -> int:
         flags, status = self.flags, 0

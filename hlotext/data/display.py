@@ -33,7 +33,11 @@ def _summary(array: Array) -> str:
         values = abs(array) if array.dtype.kind == "c" else array
         values = values if values.dtype.kind in "iuf" else values.astype(np.float32)
         finite = values[np.isfinite(values)]
-        figures = {"min": finite.min(), "max": finite.max(), "mean": finite.mean(dtype=float)} if finite.size else {}
+        figures = (
+            {"min": finite.min(), "max": finite.max(), "mean": finite.mean(dtype=float)}
+            if finite.size
+            else {}
+        )
     parts = [f"{name} {value:.6g}" for name, value in figures.items()]
     counts = {"NaN": np.isnan(values).sum(), "infinite": np.isinf(values).sum()}
     parts += [f"{count} {name}" for name, count in counts.items() if count]
@@ -58,7 +62,10 @@ def format_table(rows: list[list[str]], left: tuple[int, ...] = (0,)) -> str:
     """Columns are aligned to the right, except those in `left`."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
-        "  ".join(x.ljust(w) if n in left else x.rjust(w) for n, (x, w) in enumerate(zip(row, widths, strict=True)))
+        "  ".join(
+            x.ljust(w) if n in left else x.rjust(w)
+            for n, (x, w) in enumerate(zip(row, widths, strict=True))
+        )
         for row in rows
     ]
     return "\n".join(line.rstrip() for line in lines)

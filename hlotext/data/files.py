@@ -21,7 +21,10 @@ _NARROW = {d.numpy_name: d for d in dtypes.BY_NAME.values() if not hasattr(np, d
 """NumPy cannot store these, so their bits go under a key such as `out0.bfloat16`."""
 _SAFETENSORS_TYPES = {
     **{name.upper().replace("S", "I"): dtypes.named(name) for name in ("s8", "s16", "s32", "s64")},
-    **{n.upper(): dtypes.named(n) for n in ("u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64", "c64")},
+    **{
+        n.upper(): dtypes.named(n)
+        for n in ("u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64", "c64")
+    },
     **{"BOOL": dtypes.PRED, "F8_E4M3": dtypes.F8E4M3FN, "F8_E5M2": dtypes.F8E5M2},
     "F8_E8M0": dtypes.F8E8M0FNU,
 }
@@ -46,14 +49,22 @@ def load_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
         raise HloError(f"{name}: {error}") from None
     except Exception as error:  # NumPy, zipfile and json each have errors of their own.
         raise HloError(f"{name} is damaged or cut off: {error}") from None
-    kind = "empty" if not head else "a pickle, which is never loaded" if head[0] == 0x80 else "of another kind"
+    kind = (
+        "empty"
+        if not head
+        else "a pickle, which is never loaded"
+        if head[0] == 0x80
+        else "of another kind"
+    )
     raise HloError(f"{name} is no .npy, .npz or .safetensors file: it is {kind}")
 
 
 def _read_npy(file: Any, size: int) -> Array:
     reader = np.lib.format
     is_old = reader.read_magic(file) == (1, 0)
-    dims, _, dtype = (reader.read_array_header_1_0 if is_old else reader.read_array_header_2_0)(file)
+    dims, _, dtype = (reader.read_array_header_1_0 if is_old else reader.read_array_header_2_0)(
+        file
+    )
     if dtype.hasobject:
         raise HloError("it holds pickled Python objects, which are never loaded")
     needed = math.prod(dims) * dtype.itemsize
@@ -71,11 +82,15 @@ def _read_npz(file: BinaryIO) -> dict[str, Array]:
     with zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
             if not member.filename.endswith(".npy"):
-                raise HloError(f"{member.filename} in it is no array; is this a PyTorch checkpoint?")
+                raise HloError(
+                    f"{member.filename} in it is no array; is this a PyTorch checkpoint?"
+                )
             with archive.open(member) as part:
                 key, array = member.filename.removesuffix(".npy"), _read_npy(part, member.file_size)
             stem, _, ending = key.rpartition(".")
-            arrays.update({stem: array.view(_NARROW[ending].numpy)} if ending in _NARROW else {key: array})
+            arrays.update(
+                {stem: array.view(_NARROW[ending].numpy)} if ending in _NARROW else {key: array}
+            )
     return arrays
 
 
@@ -92,17 +107,24 @@ def _read_safetensors(file: BinaryIO, name: str) -> dict[str, Array]:
             raise HloError(f"{key} has the element type {entry['dtype']}, which cannot be read")
         start, end = entry["data_offsets"]
         dtype = _SAFETENSORS_TYPES[entry["dtype"]]
-        if not 0 <= start <= end <= size - 8 - length or end - start != math.prod(entry["shape"]) * dtype.nbytes:
+        if (
+            not 0 <= start <= end <= size - 8 - length
+            or end - start != math.prod(entry["shape"]) * dtype.nbytes
+        ):
             raise ValueError(f"the data of {key} is not all there")
         file.seek(8 + length + start)
-        arrays[key] = np.fromfile(file, np.uint8, end - start).view(dtype.numpy).reshape(entry["shape"])
+        arrays[key] = (
+            np.fromfile(file, np.uint8, end - start).view(dtype.numpy).reshape(entry["shape"])
+        )
     return arrays
 
 
 def check_output_name(path: str, count: int) -> None:
     """Refuse now what would fail only after the run."""
     if path.endswith(".npy") and count != 1:
-        raise HloError(f"{path} can hold one array, but there are {count} results; name a .npz file")
+        raise HloError(
+            f"{path} can hold one array, but there are {count} results; name a .npz file"
+        )
     if Path(path).is_dir() or not Path(path).resolve().parent.is_dir():
         raise HloError(f"cannot write {path}: it is a folder, or its folder does not exist")
 
@@ -118,4 +140,6 @@ def save_results(path: str, results: Sequence[Array]) -> None:
             np.savez(file, **stored)
         else:
             (array,) = results
-            np.save(file, array.view(f"V{array.itemsize}") if array.dtype.name in _NARROW else array)
+            np.save(
+                file, array.view(f"V{array.itemsize}") if array.dtype.name in _NARROW else array
+            )

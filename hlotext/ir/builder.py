@@ -33,7 +33,9 @@ class Builder:
         if shape is None:
             shape = op.infer([operand.shape for operand in operands], None)
         span = self.origin.span if self.origin else None
-        return self.append(Instruction(name or op.opcode, shape, op, operands, self._metadata(), span))
+        return self.append(
+            Instruction(name or op.opcode, shape, op, operands, self._metadata(), span)
+        )
 
     def append(self, instruction: Instruction) -> Instruction:
         self.instructions.append(instruction)

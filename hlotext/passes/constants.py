@@ -61,9 +61,18 @@ def freeze(module: Module, values: Mapping[str, Any]) -> Module:
         b.nest(p.shape, [next(flat) if x.dtype.has_data else b.zeros(x) for x in p.shape.leaves()])
         for p in module.entry.parameters
     ]
-    frozen.entry, frozen.declared = b.finish(module.entry.name, b.inline(frozen.entry, arguments)), []
-    for key in ("entry_computation_layout", "allow_spmd_sharding_propagation_to_parameters", "buffer_donor"):
+    frozen.entry, frozen.declared = (
+        b.finish(module.entry.name, b.inline(frozen.entry, arguments)),
+        [],
+    )
+    for key in (
+        "entry_computation_layout",
+        "allow_spmd_sharding_propagation_to_parameters",
+        "buffer_donor",
+    ):
         frozen.attributes.pop(key, None)
     kept = {old: new for new, old in enumerate(n for n in range(len(leaves)) if n not in arrays)}
-    write_aliases(frozen, [Alias(a.result, kept[a.argument]) for a in aliases(module) if a.argument in kept])
+    write_aliases(
+        frozen, [Alias(a.result, kept[a.argument]) for a in aliases(module) if a.argument in kept]
+    )
     return frozen

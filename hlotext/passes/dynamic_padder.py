@@ -36,7 +36,9 @@ class Padded(NamedTuple):
 
 
 def pad_dynamic_shapes(module: Module) -> Module:
-    padded = Module(module.name, _padded(module.entry, module.entry.root.shape), dict(module.attributes))
+    padded = Module(
+        module.name, _padded(module.entry, module.entry.root.shape), dict(module.attributes)
+    )
     for key in ("entry_computation_layout", "input_output_alias"):
         padded.attributes.pop(key, None)
     padded.source_tables = module.source_tables
@@ -47,14 +49,22 @@ def _static(shape: AnyShape, with_sizes: bool = False) -> AnyShape:
     if isinstance(shape, TupleShape):
         return TupleShape(tuple(_static(element, with_sizes) for element in shape.elements))
     array = Shape(shape.dtype, shape.dims, layout=shape.layout)
-    return TupleShape((array, *[Shape(S32)] * len(shape.dynamic))) if with_sizes and shape.dynamic else array
+    return (
+        TupleShape((array, *[Shape(S32)] * len(shape.dynamic)))
+        if with_sizes and shape.dynamic
+        else array
+    )
 
 
-def _padded(computation: Computation, result: AnyShape, takes: AnyShape | None = None) -> Computation:
+def _padded(
+    computation: Computation, result: AnyShape, takes: AnyShape | None = None
+) -> Computation:
     b = _Padder()
     shapes = [takes or p.shape for p in computation.parameters]
     names = [p.name for p in computation.parameters]
-    arguments = [b.unpack(b.parameter(_static(s, True), n), s) for s, n in zip(shapes, names, strict=True)]
+    arguments = [
+        b.unpack(b.parameter(_static(s, True), n), s) for s, n in zip(shapes, names, strict=True)
+    ]
     return b.finish(computation.name, b.pack(b.run(computation, arguments), result))
 
 
@@ -69,7 +79,11 @@ class _Padder(Emitter):
         if isinstance(shape, TupleShape):
             return self.tuple(map(self.pack, tree, shape.elements))
         data = self.masked(tree, set(tree.sizes) - shape.dynamic, 0)
-        return self.tuple([data, *(self.size(tree, a) for a in sorted(shape.dynamic))]) if shape.dynamic else data
+        return (
+            self.tuple([data, *(self.size(tree, a) for a in sorted(shape.dynamic))])
+            if shape.dynamic
+            else data
+        )
 
     def size(self, x: Padded, axis: int) -> Instruction:
         return x.sizes.get(axis) or self.scalar(x.data.dims[axis], S32)
@@ -80,7 +94,9 @@ class _Padder(Emitter):
     def masked(self, x: Padded, axes: Iterable[int], filler: Any) -> Instruction:
         data = x.data
         for axis in x.sizes.keys() & axes:
-            data = self.select(self.compare("LT", self.iota(S32, data.dims, axis), x.sizes[axis]), data, filler)
+            data = self.select(
+                self.compare("LT", self.iota(S32, data.dims, axis), x.sizes[axis]), data, filler
+            )
         return data
 
     def shared(self, *all_sizes: Sizes) -> Sizes:
@@ -95,7 +111,11 @@ class _Padder(Emitter):
         for i in computation.instructions:
             self.origin = i
             is_parameter = isinstance(i.op, ops.Parameter)
-            trees[i] = arguments[vars(i.op)["number"]] if is_parameter else self._one(i, [trees[x] for x in i.operands])
+            trees[i] = (
+                arguments[vars(i.op)["number"]]
+                if is_parameter
+                else self._one(i, [trees[x] for x in i.operands])
+            )
         return trees[computation.root]
 
     def _one(self, i: Instruction, xs: list[Tree]) -> Tree:
@@ -107,28 +127,46 @@ class _Padder(Emitter):
             case ops.Call() | ops.Fusion():
                 return self.run(op.callees[0], xs)
             case ops.While():
-                callees = _padded(op.condition, Shape(PRED), i.shape), _padded(op.body, i.shape, i.shape)
-                return self.unpack(self.add(ops.While(*callees), self.pack(xs[0], i.shape)), i.shape)
+                callees = (
+                    _padded(op.condition, Shape(PRED), i.shape),
+                    _padded(op.body, i.shape, i.shape),
+                )
+                return self.unpack(
+                    self.add(ops.While(*callees), self.pack(xs[0], i.shape)), i.shape
+                )
             case ops.Conditional():
                 shapes = [x.shape for x in i.operands]
                 branches = tuple(map(_padded, op.callees, [i.shape] * len(xs), shapes[1:]))
-                return self.unpack(self.add(ops.Conditional(branches), *map(self.pack, xs, shapes)), i.shape)
+                return self.unpack(
+                    self.add(ops.Conditional(branches), *map(self.pack, xs, shapes)), i.shape
+                )
             case ops.GetDimensionSize():
                 return Padded(self.size(xs[0], op.dimensions[0]), {})
             case ops.SetDimensionSize():
                 (axis,), x = op.dimensions, xs[0]
-                return Padded(self.masked(x, [axis], 0), x.sizes | {axis: self.clamp(xs[1].data, i.dims[axis])})
+                return Padded(
+                    self.masked(x, [axis], 0),
+                    x.sizes | {axis: self.clamp(xs[1].data, i.dims[axis])},
+                )
             case ops.DynamicReshape():
-                return self._regrouped(xs[0], i, {a: self.clamp(x.data, i.dims[a]) for a, x in enumerate(xs[1:])})
+                return self._regrouped(
+                    xs[0], i, {a: self.clamp(x.data, i.dims[a]) for a, x in enumerate(xs[1:])}
+                )
         if isinstance(op, _PASS_THROUGH) or (is_annotation(i) and i.shape == i.operands[0].shape):
             return xs[0]
         if not any(map(_has_sizes, xs)):
-            return self._like(i, [self.pack(x, _static(y.shape)) for x, y in zip(xs, i.operands, strict=True)], {})
+            return self._like(
+                i, [self.pack(x, _static(y.shape)) for x, y in zip(xs, i.operands, strict=True)], {}
+            )
         return self._dynamic(i, xs)
 
     def _like(self, i: Instruction, operands: Sequence[Instruction], sizes: Sizes) -> Tree:
         def with_sizes(tree: Tree) -> Tree:
-            return Padded(tree.data, sizes) if isinstance(tree, Padded) else tuple(map(with_sizes, tree))
+            return (
+                Padded(tree.data, sizes)
+                if isinstance(tree, Padded)
+                else tuple(map(with_sizes, tree))
+            )
 
         result = self.add(i.op, *operands, shape=_static(i.shape), name=i.name)
         return with_sizes(self.unpack(result, result.shape))
@@ -140,7 +178,9 @@ class _Padder(Emitter):
         rule = getattr(self, f"_{i.opcode.replace('-', '_')}", None)
         found = rule(i, op, *xs) if rule and isinstance(x, Padded) else None
         if found is None:
-            message = f"this {i.opcode} of a dynamic size cannot be compiled; use --device=interpreter"
+            message = (
+                f"this {i.opcode} of a dynamic size cannot be compiled; use --device=interpreter"
+            )
             raise HloError(message, i.span)
         return found
 
@@ -155,7 +195,9 @@ class _Padder(Emitter):
         for axis, size in x.sizes.items():
             target = ops.reshaped_axis(op, x.data.array, i.array, axis)
             whole = self.convert(sizes.get(target) or self.scalar(i.dims[target], S32), S64)
-            sizes[target] = self.convert(self.divide(self.multiply(whole, self.convert(size, S64)), x.data.dims[axis]), S32)
+            sizes[target] = self.convert(
+                self.divide(self.multiply(whole, self.convert(size, S64)), x.data.dims[axis]), S32
+            )
         return self._regrouped(x, i, sizes) if i.dims else self._like(i, [x.data], {})
 
     def _regrouped(self, x: Padded, i: Instruction, sizes: Sizes) -> Padded:
@@ -163,18 +205,25 @@ class _Padder(Emitter):
         dims, old = i.dims, x.data.dims
         rank, source = self.full(0, S32, dims), self.full(0, S32, dims)
         for axis, bound in enumerate(dims):
-            rank = self.plus(self.multiply(rank, sizes.get(axis, bound)), self.iota(S32, dims, axis))
+            rank = self.plus(
+                self.multiply(rank, sizes.get(axis, bound)), self.iota(S32, dims, axis)
+            )
         for axis in reversed(range(len(old))):
             size = self.size(x, axis)
             digit = self.binary(ops.Remainder(), rank, size)
-            source, rank = self.plus(source, self.multiply(digit, math.prod(old[axis + 1 :]))), self.divide(rank, size)
+            source, rank = (
+                self.plus(source, self.multiply(digit, math.prod(old[axis + 1 :]))),
+                self.divide(rank, size),
+            )
         gather = ops.Gather((), (0,), (0,), len(dims), (1,))
         data = self.add(gather, self.reshape(x.data, [math.prod(old)]), source)
         return Padded(self.select(self.compare("EQ", rank, 0), data, 0), sizes)
 
     def _slice(self, i: Instruction, op: ops.Slice, x: Padded) -> Tree:
         sizes = {
-            axis: self.clamp(self.divide(self.plus(size, r.stride - 1 - r.start), r.stride), i.dims[axis])
+            axis: self.clamp(
+                self.divide(self.plus(size, r.stride - 1 - r.start), r.stride), i.dims[axis]
+            )
             for axis, size in x.sizes.items()
             if (r := op.slice[axis]) and (i.dims[axis] > 1 or axis in i.array.dynamic)
         }
@@ -191,7 +240,9 @@ class _Padder(Emitter):
     def _reverse(self, i: Instruction, op: ops.Reverse, x: Padded) -> Tree:
         data = x.data
         for axis in op.dimensions:
-            last = self.like(places := self.iota(S32, i.dims, axis), self.plus(self.size(x, axis), -1))
+            last = self.like(
+                places := self.iota(S32, i.dims, axis), self.plus(self.size(x, axis), -1)
+            )
             data = self.take_along(data, axis, self.minus(last, places))
         return Padded(data, x.sizes)
 
@@ -203,7 +254,9 @@ class _Padder(Emitter):
         sizes = self.shared(*(x.sizes for x in xs))
         return Padded(data, sizes | {axis: end} if axis in sizes else sizes)
 
-    def _starts_within(self, x: Padded, starts: Sequence[Padded], window: Padded | Sequence[int]) -> list[Instruction]:
+    def _starts_within(
+        self, x: Padded, starts: Sequence[Padded], window: Padded | Sequence[int]
+    ) -> list[Instruction]:
         found = []
         for axis, start in enumerate(starts):
             extent = self.size(window, axis) if isinstance(window, Padded) else window[axis]
@@ -212,18 +265,28 @@ class _Padder(Emitter):
             found.append(self.add(ops.Minimum(), self.convert(unsigned, S64), room))
         return found
 
-    def _dynamic_slice(self, i: Instruction, op: ops.DynamicSlice, x: Padded, *starts: Padded) -> Tree:
-        sizes = {a: self.clamp(size, i.dims[a]) for a, size in x.sizes.items() if a in i.array.dynamic}
+    def _dynamic_slice(
+        self, i: Instruction, op: ops.DynamicSlice, x: Padded, *starts: Padded
+    ) -> Tree:
+        sizes = {
+            a: self.clamp(size, i.dims[a]) for a, size in x.sizes.items() if a in i.array.dynamic
+        }
         return self._like(i, [x.data, *self._starts_within(x, starts, i.dims)], sizes)
 
-    def _dynamic_update_slice(self, i: Instruction, op: ops.Op, x: Padded, y: Padded, *starts: Padded) -> Tree:
+    def _dynamic_update_slice(
+        self, i: Instruction, op: ops.Op, x: Padded, y: Padded, *starts: Padded
+    ) -> Tree:
         data, inside = y.data, self.full(True, PRED, i.dims)
         for axis, start in enumerate(self._starts_within(x, starts, y)):
             places = self.minus(self.iota(S64, i.dims, axis), self.binary(ops.Maximum(), start, 0))
             before_end = self.compare("LT", places, self.convert(self.size(y, axis), S64))
             inside = self.both(inside, self.both(self.compare("GE", places, 0), before_end))
             dims = (*i.dims[: axis + 1], *data.dims[axis + 1 :])
-            data = self.take_along(data, axis, self.minus(self.iota(S64, dims, axis), self.binary(ops.Maximum(), start, 0)))
+            data = self.take_along(
+                data,
+                axis,
+                self.minus(self.iota(S64, dims, axis), self.binary(ops.Maximum(), start, 0)),
+            )
         return Padded(self.select(inside, data, x.data), x.sizes)
 
     def _gather(self, i: Instruction, op: ops.Gather, x: Padded, indices: Padded) -> Tree:
@@ -232,9 +295,17 @@ class _Padder(Emitter):
             room = self.convert(self.plus(self.size(x, axis), -op.slice_sizes[axis]), S64)
             clamped = self.binary(ops.Minimum(), starts, room)
             is_vector = vector < len(starts.dims)
-            is_other = self.compare("NE", self.iota(S32, starts.dims, vector), entry) if is_vector else None
+            is_other = (
+                self.compare("NE", self.iota(S32, starts.dims, vector), entry)
+                if is_vector
+                else None
+            )
             starts = self.select(is_other, starts, clamped) if is_other else clamped
-        batch = zip(other_axes(len(i.dims), op.offset_dims), other_axes(len(starts.dims), [vector]), strict=True)
+        batch = zip(
+            other_axes(len(i.dims), op.offset_dims),
+            other_axes(len(starts.dims), [vector]),
+            strict=True,
+        )
         sizes = {target: indices.sizes[axis] for target, axis in batch if axis in indices.sizes}
         kept = other_axes(len(x.data.dims), op.collapsed_slice_dims, op.operand_batching_dims)
         for target, axis in zip(op.offset_dims, kept, strict=True):
@@ -246,25 +317,40 @@ class _Padder(Emitter):
         if xs[-1].sizes.keys() & op.update_window_dims and not xs[0].sizes:
             return None
         wide = Padded(self.convert(xs[count].data, S64), xs[count].sizes)
-        data = [self.masked(wide, wide.sizes, -1) if n == count else x.data for n, x in enumerate(xs)]
+        data = [
+            self.masked(wide, wide.sizes, -1) if n == count else x.data for n, x in enumerate(xs)
+        ]
         return self._like(i, data, xs[0].sizes)
 
     def _reduce(self, i: Instruction, op: ops.Reduce, *xs: Padded) -> Tree:
         inputs, inits = xs[: len(xs) // 2], [x.data for x in xs[len(xs) // 2 :]]
         sizes, simple = self.shared(*(x.sizes for x in inputs)), simple_reducer(op.to_apply)
         fillers = [right_identity(simple, inits[0].dtype)] if simple else inits
-        data = [self.masked(Padded(x.data, sizes), op.dimensions, y) for x, y in zip(inputs, fillers, strict=True)]
-        return self._like(i, data + inits, _picked(sizes, other_axes(len(data[0].dims), op.dimensions)))
+        data = [
+            self.masked(Padded(x.data, sizes), op.dimensions, y)
+            for x, y in zip(inputs, fillers, strict=True)
+        ]
+        return self._like(
+            i, data + inits, _picked(sizes, other_axes(len(data[0].dims), op.dimensions))
+        )
 
     def _window_places(self, size: Instruction, w: WindowDimension, bound: int) -> Instruction:
-        spread = self.binary(ops.Maximum(), self.plus(self.multiply(self.plus(size, -1), w.lhs_dilate), 1), 0)
+        spread = self.binary(
+            ops.Maximum(), self.plus(self.multiply(self.plus(size, -1), w.lhs_dilate), 1), 0
+        )
         extra = w.pad_low + w.pad_high - (w.size - 1) * w.rhs_dilate - 1 + w.stride
         return self.clamp(self.divide(self.plus(spread, extra), w.stride), bound)
 
     def _reduce_window(self, i: Instruction, op: ops.ReduceWindow, *xs: Padded) -> Tree:
-        inputs, inits, dims = xs[: len(xs) // 2], [x.data for x in xs[len(xs) // 2 :]], i.shape.leaves()[0].dims
+        inputs, inits, dims = (
+            xs[: len(xs) // 2],
+            [x.data for x in xs[len(xs) // 2 :]],
+            i.shape.leaves()[0].dims,
+        )
         data = [self.masked(x, x.sizes, init) for x, init in zip(inputs, inits, strict=True)]
-        sizes = {a: self._window_places(size, op.window[a], dims[a]) for a, size in xs[0].sizes.items()}
+        sizes = {
+            a: self._window_places(size, op.window[a], dims[a]) for a, size in xs[0].sizes.items()
+        }
         return self._like(i, data + inits, sizes)
 
     def _convolution(self, i: Instruction, op: ops.Convolution, x: Padded, kernel: Padded) -> Tree:
@@ -273,16 +359,27 @@ class _Padder(Emitter):
             return None
         sizes = {at.output_batch: x.sizes[at.input_batch]} if at.input_batch in x.sizes else {}
         for axis, target, w in zip(at.input_spatial, at.output_spatial, op.window, strict=True):
-            sizes |= {target: self._window_places(x.sizes[axis], w, i.dims[target])} if axis in x.sizes else {}
+            sizes |= (
+                {target: self._window_places(x.sizes[axis], w, i.dims[target])}
+                if axis in x.sizes
+                else {}
+            )
         return self._like(i, [self.masked(x, at.input_spatial, 0), kernel.data], sizes)
 
     def _dot(self, i: Instruction, op: ops.Dot, lhs: Padded, rhs: Padded) -> Tree:
-        sides = (lhs, op.lhs_batch_dims, op.lhs_contracting_dims), (rhs, op.rhs_batch_dims, op.rhs_contracting_dims)
+        sides = (
+            (lhs, op.lhs_batch_dims, op.lhs_contracting_dims),
+            (rhs, op.rhs_batch_dims, op.rhs_contracting_dims),
+        )
         summed = self.shared(*(_picked(x.sizes, contracting) for x, _, contracting in sides))
         sizes = self.shared(*(_picked(x.sizes, batch) for x, batch, _ in sides))
         data, used = [], len(op.lhs_batch_dims)
         for x, batch, contracting in sides:
-            data.append(self.masked(Padded(x.data, {contracting[n]: s for n, s in summed.items()}), contracting, 0))
+            data.append(
+                self.masked(
+                    Padded(x.data, {contracting[n]: s for n, s in summed.items()}), contracting, 0
+                )
+            )
             free = other_axes(len(x.data.dims), batch, contracting)
             sizes |= {used + n: size for n, size in _picked(x.sizes, free).items()}
             used += len(free)
@@ -290,7 +387,9 @@ class _Padder(Emitter):
 
     def _sort(self, i: Instruction, op: ops.Sort, *xs: Padded) -> Tree:
         sizes, (axis,) = self.shared(*(x.sizes for x in xs)), op.dimensions
-        is_real = self.compare("LT", self.iota(S32, xs[0].data.dims, axis), self.size(Padded(xs[0].data, sizes), axis))
+        is_real = self.compare(
+            "LT", self.iota(S32, xs[0].data.dims, axis), self.size(Padded(xs[0].data, sizes), axis)
+        )
 
         def real_ones_first(b: Emitter, *scalars: Instruction) -> Instruction:
             *pairs, left, right = scalars
@@ -298,7 +397,10 @@ class _Padder(Emitter):
 
         shapes = [p.shape for p in op.to_apply.parameters] + [Shape(PRED)] * 2
         sort = op.replace(to_apply=self.computation("compare", shapes, real_ones_first))
-        results = [Padded(y, sizes) for y in self.elements(self.add(sort, *(x.data for x in xs), is_real))[:-1]]
+        results = [
+            Padded(y, sizes)
+            for y in self.elements(self.add(sort, *(x.data for x in xs), is_real))[:-1]
+        ]
         return tuple(results) if len(xs) > 1 else results[0]
 
 

@@ -58,8 +58,12 @@ class Emitter(Builder):
         names: builtins.tuple[str, str] = ("condition", "body"),
     ) -> list[Instruction]:
         start = self.tuple(state)
-        condition = self.computation(names[0], [start.shape], lambda b, x: goes_on(b, b.elements(x)))
-        body = self.computation(names[1], [start.shape], lambda b, x: b.tuple(step(b, b.elements(x))))
+        condition = self.computation(
+            names[0], [start.shape], lambda b, x: goes_on(b, b.elements(x))
+        )
+        body = self.computation(
+            names[1], [start.shape], lambda b, x: b.tuple(step(b, b.elements(x)))
+        )
         return self.elements(self.emit(ops.While(condition, body), start.shape, start))
 
     def counted_loop(
@@ -123,7 +127,9 @@ class Emitter(Builder):
         """Each element's row-major offset."""
         return self.reshape(self.iota(dtype, [int(np.prod(dims))], 0), dims)
 
-    def broadcast(self, x: Instruction, dims: Sequence[int], axes: Iterable[int] = ()) -> Instruction:
+    def broadcast(
+        self, x: Instruction, dims: Sequence[int], axes: Iterable[int] = ()
+    ) -> Instruction:
         op, shape = ops.Broadcast(builtins.tuple(axes)), x.array.with_dims(dims)
         if shape.dims == x.dims and op.dimensions == builtins.tuple(range(shape.rank)):
             return x

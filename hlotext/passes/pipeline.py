@@ -17,10 +17,10 @@ from hlotext.passes.expand import layouts, loops, markers, numerical, random, so
 from hlotext.passes.expand.collectives import expand_collectives
 from hlotext.passes.expand.empty import remove_empty_arrays
 from hlotext.passes.expand.products import rewrite_products
-from hlotext.passes.loops.trip_counts import annotate_trip_counts
 from hlotext.passes.fusion import fuse_loops, fuse_rows
 from hlotext.passes.loops.invariant_motion import hoist_invariants
 from hlotext.passes.loops.simplify import simplify_conditionals, simplify_loops
+from hlotext.passes.loops.trip_counts import annotate_trip_counts
 from hlotext.passes.loops.unroll import unroll_loops
 from hlotext.passes.queries import has_dynamic_shapes
 from hlotext.passes.rewriter import RuleSet
@@ -95,7 +95,9 @@ _SHORT_NAMES = {"licm": "while-loop-invariant-code-motion", "inline": "call-inli
 
 def describe_passes() -> str:
     width = max(map(len, PASSES))
-    return "\n".join(f"{p.name:{width}}  {p.summary}" + " (required)" * p.is_required for p in PASSES.values())
+    return "\n".join(
+        f"{p.name:{width}}  {p.summary}" + " (required)" * p.is_required for p in PASSES.values()
+    )
 
 
 def find_pass(name: str) -> Pass:

@@ -23,7 +23,11 @@ class Editor:
         self._rewriter = rewriter
 
     def emit(
-        self, opcode: str, *operands: Instruction, shape: AnyShape | str | None = None, **attributes: Any
+        self,
+        opcode: str,
+        *operands: Instruction,
+        shape: AnyShape | str | None = None,
+        **attributes: Any,
     ) -> Instruction:
         """Attributes have their names in HLO text. A shape that is left out is inferred."""
         values = {key: tuple(x) if isinstance(x, list) else x for key, x in attributes.items()}

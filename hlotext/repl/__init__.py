@@ -23,7 +23,11 @@ def run_repl(path: str | None, device: str) -> int:
         print(execute(workspace, f":load {path!r}").text)
     from hlotext.syntax.files import decode
 
-    lines = sys.stdin if sys.stdin.isatty() else decode(sys.stdin.buffer.read(), "the script").splitlines()
+    lines = (
+        sys.stdin
+        if sys.stdin.isatty()
+        else decode(sys.stdin.buffer.read(), "the script").splitlines()
+    )
     return _run_script(workspace, lines)
 
 

@@ -84,7 +84,9 @@ def _run_command(workspace: Workspace, text: str) -> Reply | str:
     except ValueError as error:
         raise HloError(f"{error}; usage: {usage}") from None
     slots = usage.split()[1:]
-    if len(words) < sum("[" not in s for s in slots) or (len(words) > len(slots) and "..." not in usage):
+    if len(words) < sum("[" not in s for s in slots) or (
+        len(words) > len(slots) and "..." not in usage
+    ):
         raise HloError(f"usage: {usage}")
     return run(workspace, *words)
 
@@ -104,7 +106,11 @@ def _instruction_reply(workspace: Workspace, name: str) -> Reply:
 def _summary(module: Module) -> str:
     computations = module.computations
     count = sum(len(computation.instructions) for computation in computations)
-    sizes = (len(computations), "computation"), (count, "instruction"), (len(module.entry.parameters), "parameter")
+    sizes = (
+        (len(computations), "computation"),
+        (count, "instruction"),
+        (len(module.entry.parameters), "parameter"),
+    )
     return f"{module.name}: {', '.join(counted(*size) for size in sizes)}"
 
 
@@ -130,13 +136,25 @@ def _show(workspace: Workspace, name: str | None = None) -> Reply:
         return Reply(print_module(module, brief=True), "hlo")
     printer = Printer(module.computations, brief=True)
     for computation, own_name in printer.computation_names.items():
-        if own_name == name.lstrip("%") and not any(i.name == own_name for i in module.entry.instructions):
+        if own_name == name.lstrip("%") and not any(
+            i.name == own_name for i in module.entry.instructions
+        ):
             return Reply(printer.computation(computation), "hlo")
     computation, instruction = find_instruction(module, name)
     lines = [f"// in {computation.name}", printer.instruction(instruction)]
-    for title, others in (("operands", instruction.operands), ("users", computation.users()[instruction])):
-        lines += [f"// {title}", *(f"  {printer.instruction(x)}" for x in dict.fromkeys(others))] * bool(others)
-    origin = [text for text in (SourceLines(module).python_line(instruction), op_name(instruction)) if text]
+    for title, others in (
+        ("operands", instruction.operands),
+        ("users", computation.users()[instruction]),
+    ):
+        lines += [
+            f"// {title}",
+            *(f"  {printer.instruction(x)}" for x in dict.fromkeys(others)),
+        ] * bool(others)
+    origin = [
+        text
+        for text in (SourceLines(module).python_line(instruction), op_name(instruction))
+        if text
+    ]
     return Reply("\n".join(lines + [f"// from {', '.join(origin)}"] * bool(origin)), "hlo")
 
 
@@ -144,20 +162,32 @@ def _show(workspace: Workspace, name: str | None = None) -> Reply:
 def _set(workspace: Workspace, name: str, value: str) -> Reply:
     """Give an input its value: a literal such as {1, 2}, one number for all, or an array file."""
     parameters, notes = workspace.parameters(), list[str]()
-    number = int(name) if name.isdecimal() and int(name) < len(parameters) else parameter_number(name, parameters)
+    number = (
+        int(name)
+        if name.isdecimal() and int(name) < len(parameters)
+        else parameter_number(name, parameters)
+    )
     if number is None:
-        raise HloError(f"there is no parameter {name}{suggestion(name, [n for n, _ in parameters])}")
+        raise HloError(
+            f"there is no parameter {name}{suggestion(name, [n for n, _ in parameters])}"
+        )
     name, shape = parameters[number]
     value = value.removeprefix("=").strip().removeprefix(str(shape)).strip()
     if re.search(r"\.(npy|npz|safetensors)['\"]?$", value):
-        array = converted(value, _from_file(value.strip("'\""), number, workspace), name, shape, notes.append)
+        array = converted(
+            value, _from_file(value.strip("'\""), number, workspace), name, shape, notes.append
+        )
     else:
         literal = read_literal(value, shape if "{" in value else shape.with_dims(()))
         if literal.value is None:
             raise HloError("{...} gives no values")
-        array = literal.array if "{" in value else literal.array.repeat(shape.size).reshape(shape.dims)
+        array = (
+            literal.array if "{" in value else literal.array.repeat(shape.size).reshape(shape.dims)
+        )
     workspace.change(workspace.state._replace(inputs=workspace.state.inputs | {name: array}))
-    return Reply("\n".join([*(f"// {note}" for note in notes), f"{name} = {show_array(array)}"]), "hlo")
+    return Reply(
+        "\n".join([*(f"// {note}" for note in notes), f"{name} = {show_array(array)}"]), "hlo"
+    )
 
 
 def _from_file(path: str, number: int, workspace: Workspace) -> Array:
@@ -173,7 +203,12 @@ def _run(workspace: Workspace) -> Reply:
     """Compile the module for the device, run it and show its results."""
     results, unset = workspace.compile().run(workspace.arguments()), workspace.unset_parameters()
     note = f"// made-up inputs for {', '.join(unset[:6])}{', ...' * (len(unset) > 6)}"
-    return Reply("\n".join([note] * bool(unset) + [f"out{n} = {show_array(x)}" for n, x in enumerate(results)]), "hlo")
+    return Reply(
+        "\n".join(
+            [note] * bool(unset) + [f"out{n} = {show_array(x)}" for n, x in enumerate(results)]
+        ),
+        "hlo",
+    )
 
 
 @_command(":device [NAME]")
@@ -192,7 +227,9 @@ def _passes(workspace: Workspace, *names: str) -> Reply | str:
     from hlotext.passes.pipeline import describe_passes
 
     if not names:
-        return f"{describe_passes()}\n\n:passes all runs the pipeline, and :passes NAME... some of it."
+        return (
+            f"{describe_passes()}\n\n:passes all runs the pipeline, and :passes NAME... some of it."
+        )
     texts, lines = [print_module(workspace.module, brief=True)], list[str]()
 
     def on_change(name: str, module: Module) -> None:
@@ -200,7 +237,9 @@ def _passes(workspace: Workspace, *names: str) -> Reply | str:
         lines.extend([f"== {name}", *changed_lines(texts.pop(0), texts[0])])
 
     chosen = None if names == ("all",) else ",".join(names)
-    module = hlotext.optimize(workspace.module, chosen, device=workspace.state.device, on_change=on_change)
+    module = hlotext.optimize(
+        workspace.module, chosen, device=workspace.state.device, on_change=on_change
+    )
     if lines:
         workspace.change(workspace.state._replace(module=module))
     return Reply("\n".join(lines), "diff") if lines else "nothing changed"
@@ -211,7 +250,9 @@ def _fuse(workspace: Workspace) -> Reply:
     """Simplify and fuse the module, and show kernels and bytes moved before and after."""
     before = hlotext.cost(workspace.module)
     # Folding would leave nothing to fuse in a module that was typed from constants.
-    module = hlotext.optimize(workspace.module, device=workspace.state.device, disable_passes=["constant-folding"])
+    module = hlotext.optimize(
+        workspace.module, device=workspace.state.device, disable_passes=["constant-folding"]
+    )
     after = hlotext.cost(module)
     workspace.change(workspace.state._replace(module=module))
     traffic = " -> ".join(format_bytes(found["bytes"]) for found in (before, after))
@@ -267,13 +308,17 @@ def _time(workspace: Workspace) -> str:
     """Time repeated calls on the device."""
     from hlotext.analysis.profile import describe_times, time_calls
 
-    return describe_times(time_calls(workspace.compile().repeatable(workspace.arguments())), workspace.state.device)
+    return describe_times(
+        time_calls(workspace.compile().repeatable(workspace.arguments())), workspace.state.device
+    )
 
 
 @_command(":profile")
 def _profile(workspace: Workspace) -> str:
     """Time each kernel."""
-    return str(hlotext.profile(workspace.module, *workspace.arguments(), device=workspace.state.device))
+    return str(
+        hlotext.profile(workspace.module, *workspace.arguments(), device=workspace.state.device)
+    )
 
 
 @_command(":graph FILE [NAME]")
@@ -290,7 +335,9 @@ def _undo(workspace: Workspace) -> str:
     """Take back the last change."""
     workspace.undo()
     module = workspace.state.module
-    return f"undone; the root is {module.entry.root.name}" if module else "undone; there is no module"
+    return (
+        f"undone; the root is {module.entry.root.name}" if module else "undone; there is no module"
+    )
 
 
 @_command(":reset")
@@ -307,7 +354,9 @@ def _help(workspace: Workspace, topic: str | None = None) -> Reply | str:
         return Reply(explain_op(topic, _replay), "hlo")
     names = list(COMMANDS) if topic is None else [":" + topic.lstrip(":")]
     if names[0] not in COMMANDS:
-        raise HloError(f"there is no opcode or command {topic}{suggestion(str(topic), [*ops.BY_OPCODE, *COMMANDS])}")
+        raise HloError(
+            f"there is no opcode or command {topic}{suggestion(str(topic), [*ops.BY_OPCODE, *COMMANDS])}"
+        )
     lines = [f"{COMMANDS[name].usage:23}{COMMANDS[name].run.__doc__}" for name in names]
     intro = "Type an instruction, such as x = f32[2] constant({1, 2}) or y = add(x, x), or paste a module.\n"
     return "\n".join([intro] * (topic is None) + lines)
@@ -315,7 +364,9 @@ def _help(workspace: Workspace, topic: str | None = None) -> Reply | str:
 
 def _replay(script: str) -> str:
     workspace = Workspace()
-    return [execute(workspace, statement) for _, statement in statements(script.splitlines())][-1].text
+    return [execute(workspace, statement) for _, statement in statements(script.splitlines())][
+        -1
+    ].text
 
 
 @_command(":quit")

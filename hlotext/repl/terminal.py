@@ -62,22 +62,39 @@ class _Completer(Completer):
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
 
-    def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
+    def get_completions(
+        self, document: Document, complete_event: CompleteEvent
+    ) -> Iterator[Completion]:
         line = document.current_line_before_cursor.lstrip()
         command, *words = line.split(" ") if line.startswith(":") else [""]
-        if words and (command in (":load", ":save") or (command, len(words)) in ((":graph", 1), (":set", 2))):
-            yield from PathCompleter(expanduser=True).get_completions(Document(words[-1]), complete_event)
+        if words and (
+            command in (":load", ":save") or (command, len(words)) in ((":graph", 1), (":set", 2))
+        ):
+            yield from PathCompleter(expanduser=True).get_completions(
+                Document(words[-1]), complete_event
+            )
             return
         start = re.split(r"[^\w.:-]", line)[-1]
         choices = COMMANDS if command and not words else self._choices(command, line)
-        yield from (Completion(choice, -len(start)) for choice in dict.fromkeys(choices) if choice.startswith(start))
+        yield from (
+            Completion(choice, -len(start))
+            for choice in dict.fromkeys(choices)
+            if choice.startswith(start)
+        )
 
     def _choices(self, command: str, line: str) -> Iterable[str]:
-        fixed: dict[str, Iterable[str]] = {":passes": ["all", *PASSES], ":device": BUILT_IN, ":help": ops.BY_OPCODE}
+        fixed: dict[str, Iterable[str]] = {
+            ":passes": ["all", *PASSES],
+            ":device": BUILT_IN,
+            ":help": ops.BY_OPCODE,
+        }
         if command in fixed:
             return fixed[command]
         state = self._workspace.state
-        computations = [*state.helpers, *(reversed(state.module.computations) if state.module else ())]
+        computations = [
+            *state.helpers,
+            *(reversed(state.module.computations) if state.module else ()),
+        ]
         if re.search(r"\w=[\w.-]*$", line):
             return [computation.name for computation in computations]
         if not command and "(" not in line:
@@ -86,7 +103,9 @@ class _Completer(Completer):
 
 
 def _history() -> History:
-    folder = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")) / "hlotext"
+    folder = (
+        Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")) / "hlotext"
+    )
     try:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "history").touch(0o600)
@@ -111,7 +130,10 @@ def _keys() -> KeyBindings:
 
 class Terminal:
     def __init__(self, workspace: Workspace) -> None:
-        self._workspace, self._console = workspace, Console(highlight=False, markup=False, emoji=False)
+        self._workspace, self._console = (
+            workspace,
+            Console(highlight=False, markup=False, emoji=False),
+        )
         self._session: PromptSession[str] = PromptSession(
             [("class:prompt", "hlo> ")],
             multiline=True,
@@ -163,7 +185,9 @@ def _page(text: str) -> bool:
     with subprocess.Popen(pager, shell=True, stdin=subprocess.PIPE, env=environment) as process:
         with contextlib.suppress(KeyboardInterrupt):
             process.communicate((text + "\n").encode(errors="replace"))
-        while process.returncode is None:  # Ctrl-C belongs to the pager, which still has the screen.
+        while (
+            process.returncode is None
+        ):  # Ctrl-C belongs to the pager, which still has the screen.
             with contextlib.suppress(KeyboardInterrupt):
                 process.wait()
     return process.returncode != 127

@@ -26,7 +26,9 @@ from hlotext.syntax.header import device_counts
 from hlotext.syntax.parser import Parser, Scope
 from hlotext.syntax.tree import read_tree
 
-_SIGNATURE_KEYS = re.compile("entry_computation_layout|input_output_alias|buffer_donor|allow_spmd.*")
+_SIGNATURE_KEYS = re.compile(
+    "entry_computation_layout|input_output_alias|buffer_donor|allow_spmd.*"
+)
 
 
 class State(NamedTuple):
@@ -74,7 +76,11 @@ class Workspace:
 
     def _computations(self) -> list[Computation]:
         module = self.state.module
-        return [*self.state.helpers, *(c for c in module.computations if c is not module.entry)] if module else list(self.state.helpers)
+        return (
+            [*self.state.helpers, *(c for c in module.computations if c is not module.entry)]
+            if module
+            else list(self.state.helpers)
+        )
 
     def define(self, source: Source) -> list[Computation]:
         parser = Parser(source, {c.name: c for c in self._computations()})
@@ -96,10 +102,16 @@ class Workspace:
         node = read_tree(Span(source, 0, len(source.text)), "lone")
         root = Parser(source, {c.name: c for c in self._computations()}).instruction(node, scope)
         if node.target is None:
-            root.name = next(name for n in range(len(scope.names) + 1) if (name := f"_{n}") not in scope.names)
+            root.name = next(
+                name for n in range(len(scope.names) + 1) if (name := f"_{n}") not in scope.names
+            )
         entry = Computation(old.entry.name if old else "main", scope.instructions, root)
-        module = dataclasses.replace(old or Module("repl", entry), entry=entry, declared=self._computations())
-        module.attributes = {k: v for k, v in module.attributes.items() if not _SIGNATURE_KEYS.fullmatch(k)}
+        module = dataclasses.replace(
+            old or Module("repl", entry), entry=entry, declared=self._computations()
+        )
+        module.attributes = {
+            k: v for k, v in module.attributes.items() if not _SIGNATURE_KEYS.fullmatch(k)
+        }
         verifier.verify(module)
         self.change(self.state._replace(module=module, helpers=()))
         return root
@@ -114,7 +126,9 @@ class Workspace:
         parameters, inputs = self.parameters(), self.state.inputs
         require_memory(sum(shape.nbytes for _, shape in parameters))
         return [
-            inputs[name] if name in inputs else made_up(np.random.default_rng(zlib.crc32(name.encode())), shape)
+            inputs[name]
+            if name in inputs
+            else made_up(np.random.default_rng(zlib.crc32(name.encode())), shape)
             for name, shape in parameters
         ]
 
@@ -128,7 +142,11 @@ class Workspace:
         """Its arrays, from the interpreter, and whether made-up inputs went into them."""
         entry = dataclasses.replace(self.module.entry, root=instruction).clone()
         remove_dead_instructions(entry)
-        run = compile_module(dataclasses.replace(self.module, entry=entry, declared=[]), "interpreter", Options())
+        run = compile_module(
+            dataclasses.replace(self.module, entry=entry, declared=[]), "interpreter", Options()
+        )
         read = {entry.root, *(x for i in entry.instructions for x in i.operands)}
         names = {i.name for i in read if isinstance(i.op, ops.Parameter)}
-        return run.run(self.arguments()), any(name.partition("#")[0] in names for name in self.unset_parameters())
+        return run.run(self.arguments()), any(
+            name.partition("#")[0] in names for name in self.unset_parameters()
+        )

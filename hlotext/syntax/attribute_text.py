@@ -120,9 +120,7 @@ def _write_padding(padding: tuple[Padding, ...]) -> str:
 
 FORMS = {
     "int": Form("an integer", _INT, int, str),
-    "float": Form(
-        "a number", r"-?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|inf|nan)", float, repr
-    ),
+    "float": Form("a number", r"-?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|inf|nan)", float, repr),
     "bool": Form("true or false", "true|false", "true".__eq__, lambda value: str(value).lower()),
     "str": Form("a string in quotes", STRING, strings.unquote, strings.quote),
     "Word": Form("a word", NAME, str, str),

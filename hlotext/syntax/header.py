@@ -69,7 +69,9 @@ def _array_count(shape: AnyShape) -> int:
 def write_aliases(module: Module, pairs: list[Alias]) -> None:
     """For a module whose parameters are all arrays."""
     paths = list(_paths(module.entry.root.shape))
-    entries = [f"{{{','.join(map(str, paths[a.result]))}}}: ({a.argument}, {{}}, may-alias)" for a in pairs]
+    entries = [
+        f"{{{','.join(map(str, paths[a.result]))}}}: ({a.argument}, {{}}, may-alias)" for a in pairs
+    ]
     module.attributes.pop("input_output_alias", None)
     if entries:
         module.attributes["input_output_alias"] = f"{{ {', '.join(entries)} }}"

@@ -69,7 +69,9 @@ class Printer:
         unwritten = {i.op.callees[0] for i in starts if wrapped_by(i)}
         for computation in self.computations:
             if computation not in unwritten:
-                parts.append("ENTRY " * (computation is module.entry) + self.computation(computation))
+                parts.append(
+                    "ENTRY " * (computation is module.entry) + self.computation(computation)
+                )
         return "\n\n".join(parts) + "\n"
 
     def computation(self, computation: Computation) -> str:
@@ -121,7 +123,9 @@ class Printer:
             return str(op.number)
         assert isinstance(op, ops.Constant)
         size = sum(leaf.size for leaf in instruction.shape.leaves())
-        return "{...}" if self.brief and size > _LONGEST_SHOWN_CONSTANT else literal_text(op.literal)
+        return (
+            "{...}" if self.brief and size > _LONGEST_SHOWN_CONSTANT else literal_text(op.literal)
+        )
 
     def _value(self, value: Any, form: str) -> str:
         if form in FORMS:

@@ -97,6 +97,8 @@ def _checked(module: Module, threads: int) -> Module:
 
 
 def _needs_host(found: list[Instruction]) -> HloError:
-    names = [i.op.custom_call_target if isinstance(i.op, ops.CustomCall) else i.opcode for i in found]
+    names = [
+        i.op.custom_call_target if isinstance(i.op, ops.CustomCall) else i.opcode for i in found
+    ]
     listed = ", ".join(dict.fromkeys("rng" if name.startswith("rng") else name for name in names))
     return HloError(f"an ahead-of-time build has no host library for {listed}", found[0].span)

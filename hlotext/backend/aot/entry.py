@@ -14,10 +14,16 @@ LACKS_FEATURES, MISALIGNED = 1, 2
 # The leaf, the register (eax, ebx, ecx, edx) and the bit by which cpuid reports each feature.
 _CPUID_BITS = {
     **{name: (1, 2, bit) for name, bit in (("sse3", 0), ("ssse3", 9), ("fma", 12), ("cx16", 13))},
-    **{name: (1, 2, bit) for name, bit in (("sse4.1", 19), ("sse4.2", 20), ("movbe", 22), ("popcnt", 23))},
+    **{
+        name: (1, 2, bit)
+        for name, bit in (("sse4.1", 19), ("sse4.2", 20), ("movbe", 22), ("popcnt", 23))
+    },
     **{name: (1, 2, bit) for name, bit in (("xsave", 27), ("avx", 28), ("f16c", 29))},
     **{name: (7, 1, bit) for name, bit in (("bmi", 3), ("avx2", 5), ("bmi2", 8), ("avx512f", 16))},
-    **{"avx512" + name: (7, 1, bit) for name, bit in (("dq", 17), ("cd", 28), ("bw", 30), ("vl", 31))},
+    **{
+        "avx512" + name: (7, 1, bit)
+        for name, bit in (("dq", 17), ("cd", 28), ("bw", 30), ("vl", 31))
+    },
     "lzcnt": (0x80000001, 2, 5),
 }
 # As machine code, because llvmlite can parse inline assembly only for the host's architecture.
@@ -27,7 +33,14 @@ _XGETBV = bytes.fromhex("31c9 0f01d0 c3")
 """u32 (): the registers that the operating system saves."""
 
 
-def portable_function(unit: Unit, target: Target, name: str, takes: list[Value], returns: str, linkage: str = "internal") -> Function:
+def portable_function(
+    unit: Unit,
+    target: Target,
+    name: str,
+    takes: list[Value],
+    returns: str,
+    linkage: str = "internal",
+) -> Function:
     """One that may run before the processor is known to have the target's features."""
     f = unit.function(name, takes, returns, linkage)
     f.attributes += ' "target-cpu"="x86-64" "target-features"="+sse2"' * target.is_x86
@@ -44,8 +57,13 @@ def write_entry(program: Program, prefix: str, threads: int) -> None:
     program.entry.linkage = "internal"
     if threads > 1:
         pool.PoolWriter(unit, target, "internal").write()
-    arrays = [bytes_data(unit, f"constant.{n}", x.tobytes(), f"align {ALIGNMENT}") for n, x in enumerate(program.plan.constants)]
-    constants = unit.data("constants", f"internal constant [{len(arrays)} x ptr] [{', '.join(map(str, arrays))}]")
+    arrays = [
+        bytes_data(unit, f"constant.{n}", x.tobytes(), f"align {ALIGNMENT}")
+        for n, x in enumerate(program.plan.constants)
+    ]
+    constants = unit.data(
+        "constants", f"internal constant [{len(arrays)} x ptr] [{', '.join(map(str, arrays))}]"
+    )
     takes = parameters(arguments="ptr", results="ptr", scratch="ptr")
     f = portable_function(unit, target, f"{prefix}_run", takes, "i32", "")
     if target.is_x86 and target.features:
@@ -53,7 +71,9 @@ def write_entry(program: Program, prefix: str, threads: int) -> None:
         with f.when(f.compare("eq", known.get(), 0)):  # cpuid is slow in a virtual machine.
             known.set(f.call("i64", _feature_test(unit, target)))
         f.give_if(f.compare("eq", known.get(), 0), LACKS_FEATURES)
-    f.give_if(f.compare("ne", f.remainder(f.cast("ptrtoint", takes[2], "i64"), ALIGNMENT), 0), MISALIGNED)
+    f.give_if(
+        f.compare("ne", f.remainder(f.cast("ptrtoint", takes[2], "i64"), ALIGNMENT), 0), MISALIGNED
+    )
     context = f.stack(f"[{len(Context)} x i64]", "context", 8)
     for field in Context:
         f.field(context, field).set(0)
@@ -62,7 +82,10 @@ def write_entry(program: Program, prefix: str, threads: int) -> None:
 
 def _feature_test(unit: Unit, target: Target) -> str:
     f = portable_function(unit, target, "has_features", [], "i64")
-    cpuid, xgetbv = (bytes_data(unit, name, code, 'section ".text.cpuid"') for name, code in (("cpuid", _CPUID), ("xgetbv", _XGETBV)))
+    cpuid, xgetbv = (
+        bytes_data(unit, name, code, 'section ".text.cpuid"')
+        for name, code in (("cpuid", _CPUID), ("xgetbv", _XGETBV))
+    )
     registers, masks = f.stack("[4 x i32]", "registers", 4), {(0, 0): 0}
     for leaf, register, bit in map(_CPUID_BITS.__getitem__, sorted(target.features)):
         masks[leaf, register] = masks.get((leaf, register), 0) | 1 << bit

@@ -12,7 +12,9 @@ from hlotext.backend.executable import Signature
 from hlotext.ir.shapes import Shape
 
 
-def c_header(prefix: str, signature: Signature, scratch_bytes: int, target: Target, threads: int) -> str:
+def c_header(
+    prefix: str, signature: Signature, scratch_bytes: int, target: Target, threads: int
+) -> str:
     macro = prefix.upper()
     results = [(f"out{number}", shape) for number, shape in enumerate(signature.results)]
     lines = [

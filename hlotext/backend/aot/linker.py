@@ -23,7 +23,9 @@ class Linker(NamedTuple):
 
 def find_linker(target: Target) -> Linker:
     machine = target.triple.partition("-")[0]
-    is_native = sys.platform == "linux" and architecture_named(platform.machine()) == target.architecture
+    is_native = (
+        sys.platform == "linux" and architecture_named(platform.machine()) == target.architecture
+    )
     for name in ["cc", "gcc", "clang"] * is_native + [f"{machine}-linux-gnu-gcc"]:
         if shutil.which(name):
             return Linker([name], not is_native)
@@ -45,5 +47,7 @@ def link(linker: Linker, code: bytes, is_shared: bool) -> bytes:
         command = [*linker.command, *kind, "-s", str(source), "-o", str(result), "-lm", "-pthread"]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
-            raise HloError(f"{linker.command[0]} could not link the build:\n{done.stderr.strip()[:2000]}")
+            raise HloError(
+                f"{linker.command[0]} could not link the build:\n{done.stderr.strip()[:2000]}"
+            )
         return result.read_bytes()

@@ -35,13 +35,17 @@ class EmbeddedDevices(Executable):
         self._one, self._world = one, world
 
     def run(self, arrays: list[Array]) -> list[Array]:
-        results = self._world.run_all(lambda device: self._one.run([x[device, ...] for x in arrays]))
+        results = self._world.run_all(
+            lambda device: self._one.run([x[device, ...] for x in arrays])
+        )
         return [np.stack(parts) for parts in zip(*results, strict=True)]
 
     def timed_run(self, arrays: list[Array]) -> list[Event]:
         """The steps of device 0."""
 
         def work(device: int) -> Any:
-            return (self._one.run if device else self._one.timed_run)([x[device, ...] for x in arrays])
+            return (self._one.run if device else self._one.timed_run)(
+                [x[device, ...] for x in arrays]
+            )
 
         return list(self._world.run_all(work)[0])

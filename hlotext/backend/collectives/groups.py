@@ -86,7 +86,9 @@ def _as_devices(op: ops.Op, groups: list[Dims], counts: Counts) -> list[Dims]:
     return [tuple(r * partitions + p for r in g for p in range(partitions)) for g in groups]
 
 
-def _check_named(at: Instruction, named: list[int], noun: str, count: int, must_cover: bool) -> None:
+def _check_named(
+    at: Instruction, named: list[int], noun: str, count: int, must_cover: bool
+) -> None:
     if named and named[-1] >= count:
         flag = {"replica": "--replicas", "partition": "--partitions"}.get(noun)
         raise HloError(
@@ -125,7 +127,9 @@ def _iota(sizes: str, order: str | None) -> Array:
     return ids.transpose(_integers(order)) if order else ids
 
 
-def _mesh_groups(axes: str, sizes: str | None, order: str | None, listed: str | None, used: str) -> list[Dims]:
+def _mesh_groups(
+    axes: str, sizes: str | None, order: str | None, listed: str | None, used: str
+) -> list[Dims]:
     """Devices are in one group when they differ only along the axes, or parts of axes, in use."""
     extents = {name: int(size) for name, size in re.findall(r"['\"]?(\w+)['\"]?=(\d+)", axes)}
     total = math.prod(extents.values())

@@ -55,7 +55,9 @@ def agreed(communicator: Any, work: Callable[[], T]) -> T:
         return results[0]
     failures = communicator.allgather(failure)
     rank = next(rank for rank, text in enumerate(failures) if text is not None)
-    raise HloError(failures[rank] if len(set(failures)) == 1 else f"on rank {rank}: {failures[rank]}")
+    raise HloError(
+        failures[rank] if len(set(failures)) == 1 else f"on rank {rank}: {failures[rank]}"
+    )
 
 
 @contextlib.contextmanager
@@ -94,14 +96,18 @@ class MpiWorld:
         self._among(group).Allreduce(x, result, getattr(self._mpi, _OPERATIONS[opcode]))
 
     def reduce_scatter(self, group: Dims, opcode: str, parts: Array, result: Array) -> None:
-        self._among(group).Reduce_scatter_block(parts, result, getattr(self._mpi, _OPERATIONS[opcode]))
+        self._among(group).Reduce_scatter_block(
+            parts, result, getattr(self._mpi, _OPERATIONS[opcode])
+        )
 
     def broadcast(self, group: Dims, x: Array, result: Array) -> None:
         result[...] = x
         self._among(group).Bcast(_bytes(result))
 
     def permute(self, source: int | None, target: int | None, x: Array, result: Array) -> None:
-        source, target = (self._mpi.PROC_NULL if rank is None else rank for rank in (source, target))
+        source, target = (
+            self._mpi.PROC_NULL if rank is None else rank for rank in (source, target)
+        )
         self._all.Sendrecv(_bytes(x), target, recvbuf=_bytes(result), source=source)
 
 
@@ -115,7 +121,9 @@ class RankExecutable(Executable):
         self._one, self._communicator = one, communicator
 
     def __call__(self, *args: Any) -> Any:
-        return self.signature.nest(self.run(agreed(self._communicator, lambda: self.signature.flatten(args))))
+        return self.signature.nest(
+            self.run(agreed(self._communicator, lambda: self.signature.flatten(args)))
+        )
 
     def run(self, arrays: list[Array]) -> list[Array]:
         with ending_all_on_error(self._communicator):
@@ -141,7 +149,9 @@ def compile_for_ranks(
         )
     threads = options.threads or _threads_of_a_rank(communicator)
     options = dataclasses.replace(options, threads=threads, world=MpiWorld(communicator, counts))
-    return RankExecutable(agreed(communicator, lambda: compile_for_one(module, device, options)), communicator)
+    return RankExecutable(
+        agreed(communicator, lambda: compile_for_one(module, device, options)), communicator
+    )
 
 
 def _threads_of_a_rank(communicator: Any) -> int:

@@ -138,7 +138,10 @@ class Exchange:
         result[...] = initial
         for rows, theirs in zip(inputs, runs.tolist(), strict=True):
             for start, count, place in theirs:
-                if min(start, count, place, len(rows) - start - count, len(result) - place - count) < 0:
+                if (
+                    min(start, count, place, len(rows) - start - count, len(result) - place - count)
+                    < 0
+                ):
                     message = f"{count} rows from {start} to {place} do not fit the arrays"
                     raise HloError(message, self._instruction.span)
                 result[place : place + count] = rows[start : start + count]

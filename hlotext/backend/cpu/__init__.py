@@ -6,7 +6,13 @@ from hlotext.backend.cpu import machine
 from hlotext.backend.cpu.executable import CpuExecutable
 from hlotext.backend.cpu.packing import pack_constant_weights
 from hlotext.backend.cpu.program import Program
-from hlotext.backend.cpu.target import MAX_THREADS, Target, check_runs_here, find_target, usable_threads
+from hlotext.backend.cpu.target import (
+    MAX_THREADS,
+    Target,
+    check_runs_here,
+    find_target,
+    usable_threads,
+)
 from hlotext.backend.donation import donations
 from hlotext.backend.executable import Executable, Options, Signature
 from hlotext.backend.plan.report import describe_plan
@@ -22,7 +28,9 @@ class CpuBackend:
 
     def stage(self, module: Module, name: str, options: Options) -> str:
         if name not in ("buffer-assignment", "llvm", "asm"):
-            raise HloError(f"the cpu device has no stage {name}; it has buffer-assignment, llvm and asm")
+            raise HloError(
+                f"the cpu device has no stage {name}; it has buffer-assignment, llvm and asm"
+            )
         program = cpu_program(module, options)
         if name == "buffer-assignment":
             return describe_plan(program.plan)
@@ -31,7 +39,10 @@ class CpuBackend:
 
 
 def cpu_program(module: Module, options: Options, target: Target | None = None) -> Program:
-    target, pipeline = target or find_target(options.cpu), Pipeline(module.clone(), "cpu", options.disable_passes)
+    target, pipeline = (
+        target or find_target(options.cpu),
+        Pipeline(module.clone(), "cpu", options.disable_passes),
+    )
     pipeline.run_until_fusion()
     if pipeline.is_enabled("fusion"):
         pack_constant_weights(pipeline.module, target)

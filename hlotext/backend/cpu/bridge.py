@@ -72,7 +72,10 @@ class BridgeWriter:
         f = self._unit.function("fits", parameters(array="ptr", wanted="ptr", type="ptr"), "i1")
         array, wanted, array_type = f.parameters
         f.give_if(f.compare("ne", f.load("ptr", f.offset(array, TYPE)), array_type), 0)
-        f.give_if(f.compare("ne", f.load("ptr", f.offset(array, DTYPE)), f.field(wanted, 0, "ptr").get()), 0)
+        f.give_if(
+            f.compare("ne", f.load("ptr", f.offset(array, DTYPE)), f.field(wanted, 0, "ptr").get()),
+            0,
+        )
         rank = f.cast("sext", f.load("i32", f.offset(array, RANK)), "i64")
         f.give_if(f.compare("ne", rank, f.field(wanted, 1).get()), 0)
         flags = f.binary("and", f.load("i32", f.offset(array, FLAGS)), _PLAIN)
@@ -107,7 +110,15 @@ class BridgeWriter:
         with f.when(unlocks):
             thread.set(self._python(f, "ptr", "PyEval_SaveThread"))
         results = f.offset(table, field(Field.ARGUMENTS, "i64"), "ptr")
-        status = f.call("i32", field(Field.ENTRY).ref, table, results, field(Field.CONSTANTS), arena.get(), context)
+        status = f.call(
+            "i32",
+            field(Field.ENTRY).ref,
+            table,
+            results,
+            field(Field.CONSTANTS),
+            arena.get(),
+            context,
+        )
         with f.when(unlocks):
             self._python(f, "void", "PyEval_RestoreThread", thread.get())
         with f.when(is_shared):
@@ -129,7 +140,9 @@ class BridgeWriter:
 
         def fall_back_unless(condition: Value) -> None:
             with f.when(f.binary("xor", condition, 1)):
-                result = self._python(f, "ptr", "PyObject_Vectorcall", field(Field.FALLBACK), given, count, NULL)
+                result = self._python(
+                    f, "ptr", "PyObject_Vectorcall", field(Field.FALLBACK), given, count, NULL
+                )
                 f.give_if(constant(True, "i1"), result)
 
         fall_back_unless(f.compare("eq", count, field(Field.GIVEN, "i64")))
@@ -159,7 +172,9 @@ class BridgeWriter:
         dtype, sizes = f.field(record, 0, "ptr").get(), f.field(record, 2, "ptr").get()
         rank = f.cast("trunc", f.field(record, 1).get(), "i32")
         self._python(f, "void", "Py_IncRef", dtype)  # PyArray_NewFromDescr takes this reference.
-        new, array_type = (f.field(descriptor, n, "ptr").get() for n in (Field.NEW_ARRAY, Field.ARRAY_TYPE))
+        new, array_type = (
+            f.field(descriptor, n, "ptr").get() for n in (Field.NEW_ARRAY, Field.ARRAY_TYPE)
+        )
         return f.call("ptr", new.ref, array_type, dtype, rank, sizes, NULL, NULL, "i32 0", NULL)
 
     def _give_up_if(self, f: Function, condition: Value, results: Value) -> None:

@@ -20,7 +20,16 @@ from hlotext.backend.cpu.llvm import (
 )
 from hlotext.backend.cpu.operations import Operations
 from hlotext.backend.cpu.target import Target
-from hlotext.backend.kernel.expr import Apply, Const, Expr, IndexValue, Load, Variable, fits_32_bits, walk
+from hlotext.backend.kernel.expr import (
+    Apply,
+    Const,
+    Expr,
+    IndexValue,
+    Load,
+    Variable,
+    fits_32_bits,
+    walk,
+)
 from hlotext.backend.kernel.index import Atom, Axis, Division, Index
 from hlotext.backend.kernel.program import Buffer, Store
 
@@ -103,7 +112,9 @@ class Evaluator:
         return self._narrowed(self.offset(node.index), type_)
 
     def _narrowed(self, value: Int, type_: str) -> Value:
-        return constant(value, type_) if isinstance(value, int) else self.f.cast("trunc", value, type_)
+        return (
+            constant(value, type_) if isinstance(value, int) else self.f.cast("trunc", value, type_)
+        )
 
     def _stride(self, index: Index) -> int | None:
         return index.stride(self.lanes.axis) if self.lanes else 0
@@ -114,7 +125,9 @@ class Evaluator:
         if key not in self._sums:
             order = {axis: depth for depth, axis in enumerate(self.counters)}
             total: Int = 0
-            for atom in sorted(index.terms, key=lambda a: max((order.get(x, 0) for x in a.depends), default=-1)):  # type: ignore[call-overload]
+            for atom in sorted(
+                index.terms, key=lambda a: max((order.get(x, 0) for x in a.depends), default=-1)
+            ):  # type: ignore[call-overload]
                 total = self.f.add(total, self.f.multiply(self._atom(atom), index.terms[atom]))
             self._sums[key] = total
         return self.f.add(self._sums[key], index.constant)
@@ -134,7 +147,9 @@ class Evaluator:
         f, lanes = self.f, self.lanes
         assert lanes
         irregular = [a for a in index.terms if a is not lanes.axis and lanes.axis in a.depends]
-        regular = Index({a: c for a, c in index.terms.items() if a not in irregular}, index.constant)
+        regular = Index(
+            {a: c for a, c in index.terms.items() if a not in irregular}, index.constant
+        )
         total: Int = f.splat(self._narrowed(self.offset(regular), type_), lanes.width)
         if stride := regular.terms.get(lanes.axis):
             total = f.add(total, lane_list(type_, [step * stride for step in lanes.steps]))
@@ -162,7 +177,9 @@ class Evaluator:
         if lanes and guard and guard.is_vector and stride == 1:
             return self._masked("load", self.address(load.buffer, load.index), guard, type_, size)
         if stride is None or abs(stride) > MAX_SHUFFLED_STRIDE or (guard and guard.is_vector):
-            return self._masked("gather", self._addresses(load.buffer, load.index), guard, type_, size)
+            return self._masked(
+                "gather", self._addresses(load.buffer, load.index), guard, type_, size
+            )
         reach = (lanes.live - 1) * stride if lanes else 0
         pointer = self.address(load.buffer, load.index + min(reach, 0))
         if guard:
@@ -183,7 +200,9 @@ class Evaluator:
         guard = self.operations.widened(guard, width)
         return guard if live == width else self.f.binary("and", guard, mask)
 
-    def _masked(self, kind: str, pointer: Value, guard: Value | None, type_: str, size: int) -> Value:
+    def _masked(
+        self, kind: str, pointer: Value, guard: Value | None, type_: str, size: int
+    ) -> Value:
         mask = self._mask(guard)
         result = mask.retyped(type_)
         name = f"llvm.masked.{kind}.{suffix(result)}.{suffix(pointer.type)}"
@@ -195,7 +214,12 @@ class Evaluator:
             self._store(store, value)
 
     def _store(self, store: Store, value: Value) -> None:
-        f, lanes, stride, size = self.f, self.lanes, self._stride(store.index), store.buffer.dtype.nbytes
+        f, lanes, stride, size = (
+            self.f,
+            self.lanes,
+            self._stride(store.index),
+            store.buffer.dtype.nbytes,
+        )
         if not lanes or stride == 1:
             live = f.shuffle(value, None, range(lanes.live)) if lanes else value
             f.store(live, self.address(store.buffer, store.index), size)

@@ -62,7 +62,9 @@ _UNUSED = [sys.getrefcount(pair[0]) for pair in [aligned_block(0)]][0]  # noqa: 
 
 class _HostCalls:
     def __init__(self, calls: Sequence[HostCall], options: Options) -> None:
-        self._calls = [(host_function_into(c.instruction, options), c.shapes, len(c.inputs)) for c in calls]
+        self._calls = [
+            (host_function_into(c.instruction, options), c.shapes, len(c.inputs)) for c in calls
+        ]
         self._failure = threading.local()
         self.callback = _HOST_FUNCTION(self._run)
 
@@ -93,7 +95,9 @@ class CpuExecutable(Executable):
         self._timer = np.zeros(3 + 3 * _MAX_EVENTS * options.profile, np.int64)
         self._results = [_Recycler(shape) for shape in signature.results]
         nested = signature.nested_result
-        is_flat = signature.results == list(nested.elements if isinstance(nested, TupleShape) else [nested])
+        is_flat = signature.results == list(
+            nested.elements if isinstance(nested, TupleShape) else [nested]
+        )
         is_small = all(shape.nbytes < _LARGE_RESULT for shape in signature.results)
         self._is_direct = is_flat and is_small and not self._donated
         self._native = runtime().function(self._describe(program, options))
@@ -103,10 +107,16 @@ class CpuExecutable(Executable):
 
     def _describe(self, program: Program, options: Options) -> Array:
         code = machine.object_code(program.unit.text(), program.target)
-        library, host = machine.link(code, [ENTRY], runtime().imports), _HostCalls(program.host_calls, options)
+        library, host = (
+            machine.link(code, [ENTRY], runtime().imports),
+            _HostCalls(program.host_calls, options),
+        )
         arena, shift = aligned_block(self.temp_bytes)
         constants = np.array([x.ctypes.data for x in program.plan.constants], np.uint64)
-        arguments, results = [shape for _, shape in self.signature.parameters], self.signature.results
+        arguments, results = (
+            [shape for _, shape in self.signature.parameters],
+            self.signature.results,
+        )
         sizes = np.array([size for shape in arguments + results for size in shape.dims], np.int64)
         callbacks: list[Callable[..., Any]] = [self._convert_and_call, host.raise_failure]
         fields = {
@@ -114,7 +124,8 @@ class CpuExecutable(Executable):
             Field.ARGUMENTS: len(arguments),
             Field.GIVEN: len(arguments) + len(results) * (not self._is_direct),
             Field.MADE: len(results) * self._is_direct,
-            Field.GIVES_TUPLE: not self._is_direct or isinstance(self.signature.nested_result, TupleShape),
+            Field.GIVES_TUPLE: not self._is_direct
+            or isinstance(self.signature.nested_result, TupleShape),
             Field.CONSTANTS: constants.ctypes.data,
             Field.ARENA: arena.ctypes.data + shift,
             Field.ARENA_BYTES: self.temp_bytes // 64 * 64 + 64,
@@ -131,7 +142,15 @@ class CpuExecutable(Executable):
             row += [id(shape.dtype.numpy), shape.rank, address]
             address += 8 * shape.rank
         descriptor = np.array(row, np.uint64).view(_Descriptor)
-        descriptor.keeps = [library, host, arena, constants, program.plan.constants, sizes, callbacks]
+        descriptor.keeps = [
+            library,
+            host,
+            arena,
+            constants,
+            program.plan.constants,
+            sizes,
+            callbacks,
+        ]
         return descriptor
 
     def __call__(self, *args: Any) -> Any:
@@ -140,7 +159,9 @@ class CpuExecutable(Executable):
             taken = {number: args[argument] for number, argument in self._donated.items()}
             results = [
                 _viewed_as(taken[number], shape) if number in taken else recycler.take()
-                for number, (shape, recycler) in enumerate(zip(self.signature.results, self._results, strict=True))
+                for number, (shape, recycler) in enumerate(
+                    zip(self.signature.results, self._results, strict=True)
+                )
             ]
         else:
             results = [recycler.take() for recycler in self._results]
@@ -159,7 +180,10 @@ class CpuExecutable(Executable):
         self._timer[:3] = 0, len(self._timer) // 3 - 1, threading.get_ident()
         self(*arrays)
         rows = self._timer[3 : 3 + 3 * min(self._timer[:2])].reshape(-1, 3).tolist()
-        return [Event(*step_name(self._timed[step]), start / 1e9, end / 1e9) for step, start, end in rows]
+        return [
+            Event(*step_name(self._timed[step]), start / 1e9, end / 1e9)
+            for step, start, end in rows
+        ]
 
 
 def _viewed_as(array: Array, shape: Shape) -> Array:

@@ -46,7 +46,9 @@ def emit_kernel(function: KernelFunction, kernel: Kernel) -> None:
 
 def _memory_cycles(nest: Nest) -> float:
     buffers = {x.buffer for x in (*nest.loads(), *nest.stores, *nest.results)}  # type: ignore[attr-defined]
-    sizes = [min(b.size, 2 * nest.points) * b.dtype.nbytes for b in buffers if b.role is not Role.LOCAL]
+    sizes = [
+        min(b.size, 2 * nest.points) * b.dtype.nbytes for b in buffers if b.role is not Role.LOCAL
+    ]
     return sum(sizes) / _BYTES_PER_CYCLE
 
 
@@ -69,7 +71,9 @@ def _task_grid(schedule: Schedule, tasks: int) -> Grid:
     if tasks == 1:
         return Grid({})
     multiple = max(schedule.width, 16) if schedule.vector in axes else 1
-    grid = Grid.of_volume(axes, ceil_div(volume(axes), tasks), TILE if schedule.transposed else multiple)
+    grid = Grid.of_volume(
+        axes, ceil_div(volume(axes), tasks), TILE if schedule.transposed else multiple
+    )
     if (along := schedule.transposed) is None:
         return grid
     return Grid(grid.sizes | {along: balanced(along.extent, max(grid.sizes[along], TILE), TILE)})
@@ -89,7 +93,11 @@ def _streamed_block(nest: Nest, schedule: Schedule, tasks: int) -> int | None:
     is_wide = vector.extent > 2 * schedule.width and nest.points * nbytes > 64 << 10
     if longest < 32 or results * nbytes > _MAX_STREAMED_BYTES:
         return None
-    is_gathered = any(load.index.data() for load in nest.loads() if set(nest.reduced) & {a for x in load.index.data() for a in x.depends})
+    is_gathered = any(
+        load.index.data()
+        for load in nest.loads()
+        if set(nest.reduced) & {a for x in load.index.data() for a in x.depends}
+    )
     if is_wide and not is_gathered and results < 8 * vector.extent:
         return _STREAMED_ROWS
     return longest if ceil_div(results, schedule.width) < min(tasks, 8) else None
@@ -115,18 +123,32 @@ def _emit_rows(
 ) -> None:
     *outer, row = rows
     target, is_summed = function.target, any(row in nest.reduced for nest in nests)
-    products = {n: p for n in nests if row in n.axes and (p := tiled_product(n, row)) and _has_rows(p.batch + p.rows, rows, p.rows)}
+    products = {
+        n: p
+        for n in nests
+        if row in n.axes
+        and (p := tiled_product(n, row))
+        and _has_rows(p.batch + p.rows, rows, p.rows)
+    }
     cycles = sum(
-        product_cycles(products[n], target) if n in products else max(choose_schedule(n, {}, target).cycles, _memory_cycles(n))
+        product_cycles(products[n], target)
+        if n in products
+        else max(choose_schedule(n, {}, target).cycles, _memory_cycles(n))
         for n in nests
     )
     tasks = function.task_count(cycles, 2) if is_summed else function.task_count(cycles)
-    span = balanced(row.extent, ceil_div(volume(rows), tasks), math.gcd(block, 64) if block < row.extent and not products else block if products else 64)
+    span = balanced(
+        row.extent,
+        ceil_div(volume(rows), tasks),
+        math.gcd(block, 64) if block < row.extent and not products else block if products else 64,
+    )
     block = min(block, span)
     grid = Grid(dict.fromkeys(outer, 1) | {row: span})
     cell = Grid(dict.fromkeys(outer, 1) | {row: block})
     part = Axis("part", grid.count)
-    partials = {n: Partials(n, part, f"partial{k}") for k, n in enumerate(nests) if row in n.reduced}
+    partials = {
+        n: Partials(n, part, f"partial{k}") for k, n in enumerate(nests) if row in n.reduced
+    }
     for buffer in (buffer for found in partials.values() for buffer in found.buffers):
         function.share(buffer)
     with function.worker(grid.count, cycles) as worker:
@@ -141,7 +163,9 @@ def _emit_rows(
             for ranges[row] in blocks(f, ranges[row], block, "block"):
                 first = Grid({axis: axis.extent for axis in rows}).origin(f, ranges)
                 for buffer in locals_:
-                    worker.place(buffer, memory[buffer], f.multiply(first, buffer.size // volume(rows)))
+                    worker.place(
+                        buffer, memory[buffer], f.multiply(first, buffer.size // volume(rows))
+                    )
                 for nest in nests:
                     if nest in emitters:
                         emitters[nest].emit(ranges)

@@ -102,7 +102,12 @@ class Function:
 
     def text(self) -> str:
         head = f"{self.linkage} {self.returns} @{self.name}({', '.join(map(str, self.parameters))})"
-        lines = [f"define {head.lstrip()} {self.attributes} {{", "entry:", *self._slots, *self._lines]
+        lines = [
+            f"define {head.lstrip()} {self.attributes} {{",
+            "entry:",
+            *self._slots,
+            *self._lines,
+        ]
         return "\n".join([f"; {self.comment}"] * bool(self.comment) + lines + ["}"])
 
     def fresh(self, hint: str) -> str:
@@ -154,7 +159,9 @@ class Function:
     def compare(self, test: str, a: Int, b: Int) -> Value:
         first = as_value(a, b.type if isinstance(b, Value) else "i64")
         opcode = "fcmp" if first.element in ("float", "double") else "icmp"
-        return self.op(first.retyped("i1"), f"{opcode} {test} {first}, {as_value(b, first.type).ref}")
+        return self.op(
+            first.retyped("i1"), f"{opcode} {test} {first}, {as_value(b, first.type).ref}"
+        )
 
     def select(self, condition: Value, a: Int, b: Int) -> Value:
         first = as_value(a, b.type if isinstance(b, Value) else "i64")

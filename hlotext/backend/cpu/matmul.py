@@ -42,7 +42,9 @@ def product_cycles(product: Product, target: Target) -> float:
 
 
 def emit_product(kernel: KernelFunction, product: Product) -> None:
-    tiling = Tiling(product, kernel.target, kernel.task_count(product_cycles(product, kernel.target), 2))
+    tiling = Tiling(
+        product, kernel.target, kernel.task_count(product_cycles(product, kernel.target), 2)
+    )
     batches = Grid(dict.fromkeys(product.batch, 1))
     tasks = batches.count * tiling.panels.count * tiling.tiles.count
     with kernel.worker(tasks, product_cycles(product, kernel.target)) as worker:
@@ -56,7 +58,9 @@ def emit_product(kernel: KernelFunction, product: Product) -> None:
 
 
 class Tiling:
-    def __init__(self, product: Product, target: Target, tasks: int, rows: Grid | None = None) -> None:
+    def __init__(
+        self, product: Product, target: Target, tasks: int, rows: Grid | None = None
+    ) -> None:
         """`rows` are those of a row kernel's block, if the product is a stage of one."""
         self.product, self.dtype = product, product.left.dtype
         lanes, reduced = target.lanes(self.dtype), product.nest.reduced
@@ -64,7 +68,9 @@ class Tiling:
         self.panels = Grid.of_volume(product.columns, widest, lanes)
         self.width = round_up(self.panels.volume, lanes)
         self.micro_rows = tile_shape(self.width // lanes, target)[0]
-        self.left_strides = self._left_strides(product.rows[-1] if rows is None else list(rows.sizes)[-1])
+        self.left_strides = self._left_strides(
+            product.rows[-1] if rows is None else list(rows.sizes)[-1]
+        )
         if rows is None and len(product.rows) > 1 and product.rows[-1].extent < _TILE_ROWS:
             self.left_strides = None
         most = _PANEL_BYTES // (widest * self.dtype.nbytes)
@@ -86,14 +92,22 @@ class Tiling:
 
     def _right_stride(self) -> int | None:
         """The step along the sum, if the right factor is packed already or only a few rows use it."""
-        right, last, reduced = self.product.right, self.product.columns[-1], self.product.nest.reduced
+        right, last, reduced = (
+            self.product.right,
+            self.product.columns[-1],
+            self.product.nest.reduced,
+        )
         if not isinstance(right, Load) or right.guard is not None or right.index.stride(last) != 1:
             return None
         if self.panels.sizes[last] != self.width or last.extent % self.width:
             return None
         step = right.index.stride(reduced[-1]) or 0
-        is_even = all(right.index.stride(a) == step * volume(reduced[n + 1 :]) for n, a in enumerate(reduced))
-        is_packed = step == self.width and last.extent == self.width and len(self.product.columns) > 1
+        is_even = all(
+            right.index.stride(a) == step * volume(reduced[n + 1 :]) for n, a in enumerate(reduced)
+        )
+        is_packed = (
+            step == self.width and last.extent == self.width and len(self.product.columns) > 1
+        )
         is_brief = volume(self.product.rows) <= 2 * self.micro_rows
         return step if is_even and (is_packed or is_brief) else None
 
@@ -114,7 +128,11 @@ class Tiling:
     def cut_axis(self) -> Axis:
         """The innermost row axis that a strip does not take whole."""
         cut = [axis for axis, size in self.strips.sizes.items() if size < axis.extent]
-        return cut[-1] if cut and not self.left_strides else list(self.strips.sizes)[-1 if self.left_strides else 0]
+        return (
+            cut[-1]
+            if cut and not self.left_strides
+            else list(self.strips.sizes)[-1 if self.left_strides else 0]
+        )
 
     def _taller(self, tasks: int) -> Grid:
         axis, sizes = self.cut_axis, self.strips.sizes
@@ -134,7 +152,9 @@ class ProductEmitter:
         self._panel = Buffer("panel", dtype, depth * width, Role.LOCAL)
         self._patch = Buffer("patch", dtype, tiling.strips.volume * self._patch_stride, Role.LOCAL)
         self._sums_memory = worker.private(self._sums.nbytes)
-        self._panel_memory = worker.private(0 if tiling.right_stride else self._panel.nbytes * panels_held)
+        self._panel_memory = worker.private(
+            0 if tiling.right_stride else self._panel.nbytes * panels_held
+        )
         self._patch_memory = worker.private(0 if tiling.left_strides else self._patch.nbytes)
         self._packed = self._f.variable(-1, "packed")
 
@@ -156,7 +176,11 @@ class ProductEmitter:
             axis, top = t.cut_axis, t.tiles.origin(f, ranges, t.width)
             for strip in blocks(f, ranges[axis], t.strips.sizes[axis], "strip"):
                 inner = ranges | {axis: strip}
-                below = f.subtract(t.tiles.origin(f, inner, t.width), top) if t.tiles is not t.strips else 0
+                below = (
+                    f.subtract(t.tiles.origin(f, inner, t.width), top)
+                    if t.tiles is not t.strips
+                    else 0
+                )
                 sums = f.offset(self._sums_memory, below, self._element)
                 self._multiply(inner, self._left(inner), right, sums, adds)
         self._finish(ranges)
@@ -169,7 +193,16 @@ class ProductEmitter:
                 e.bind_axis(axis, part.start)
             return e.address(load.buffer, load.index)
 
-    def _pack(self, value: Expr, buffer: Buffer, memory: Value, outer: Grid, stride: int, inner: Grid, ranges: Ranges) -> None:
+    def _pack(
+        self,
+        value: Expr,
+        buffer: Buffer,
+        memory: Value,
+        outer: Grid,
+        stride: int,
+        inner: Grid,
+        ranges: Ranges,
+    ) -> None:
         f = self._f
         origin = f.add(outer.origin(f, ranges, stride), inner.origin(f, ranges))
         self._worker.place(buffer, memory, origin)
@@ -178,7 +211,9 @@ class ProductEmitter:
         store = Store(buffer, outer.index(stride) + inner.index(), value)
         emit_nest(self._worker.e, Nest((*fixed, *own), (store,)), ranges)
 
-    def _right(self, ranges: Ranges, panel: Value, needs_packing: Value | None) -> tuple[Value, int]:
+    def _right(
+        self, ranges: Ranges, panel: Value, needs_packing: Value | None
+    ) -> tuple[Value, int]:
         t = self._t
         if t.right_stride:
             return self._first(t.product.right, ranges), t.right_stride
@@ -190,11 +225,18 @@ class ProductEmitter:
         t, stride = self._t, self._patch_stride
         if t.left_strides:
             return self._first(t.product.left, ranges), *t.left_strides
-        self._pack(t.product.left, self._patch, self._patch_memory, t.strips, stride, t.depths, ranges)
+        self._pack(
+            t.product.left, self._patch, self._patch_memory, t.strips, stride, t.depths, ranges
+        )
         return self._patch_memory, stride, 1
 
     def _multiply(
-        self, ranges: Ranges, left: tuple[Value, int, int], right: tuple[Value, int], sums: Value, adds: Value
+        self,
+        ranges: Ranges,
+        left: tuple[Value, int, int],
+        right: tuple[Value, int],
+        sums: Value,
+        adds: Value,
     ) -> None:
         f, t, e = self._f, self._t, self._worker.e
         rows, depth, done = t.strips.points(f, ranges), t.depths.points(f, ranges), 0
@@ -235,7 +277,9 @@ class RowProduct:
 
     def emit(self, ranges: Ranges) -> None:
         f, tiling = self._f, self._tiling
-        batch = [ranges[axis].start for axis in self._rows.sizes if axis in tiling.product.right.depends]
+        batch = [
+            ranges[axis].start for axis in self._rows.sizes if axis in tiling.product.right.depends
+        ]
         needs_packing = self._emitter.needs_packing(batch[0] if batch else 0)
         with f.loop(0, tiling.panels.count, hint="panel") as panel:
             self._emitter.tile(ranges | tiling.panels.cell(f, panel), panel, needs_packing)

@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
-from hlotext.backend.cpu.llvm import Function, Unit, Value, constant, parameters, scalar_type, vector_type
+from hlotext.backend.cpu.llvm import (
+    Function,
+    Unit,
+    Value,
+    constant,
+    parameters,
+    scalar_type,
+    vector_type,
+)
 from hlotext.backend.cpu.target import Target
 from hlotext.ir.dtypes import DType
 
@@ -18,7 +26,11 @@ def micro_kernel(unit: Unit, dtype: DType, height: int, width: int, target: Targ
 
     It works on `height` rows at a time, and may write up to that many sums past the last row.
     """
-    name, element, lanes = f"multiply.{dtype}.{height}x{width}", scalar_type(dtype), target.lanes(dtype)
+    name, element, lanes = (
+        f"multiply.{dtype}.{height}x{width}",
+        scalar_type(dtype),
+        target.lanes(dtype),
+    )
     if name in unit:
         return name
     takes = parameters(sums="ptr", adds="i1", left="ptr", row_step="i64", left_step="i64")
@@ -27,7 +39,10 @@ def micro_kernel(unit: Unit, dtype: DType, height: int, width: int, target: Targ
     sums, adds, left, row_step, left_step, right, right_step, rows, depth = takes
     with f.loop(0, rows, height, "row") as top:
         last = f.add(rows, -1)
-        lines = [f.offset(left, f.multiply(f.least(f.add(top, n), last), row_step), element) for n in range(height)]
+        lines = [
+            f.offset(left, f.multiply(f.least(f.add(top, n), last), row_step), element)
+            for n in range(height)
+        ]
         corner = f.offset(sums, f.multiply(top, width), element)
         places = range(0, height * width, lanes)
         totals = [f.variable(constant(0, vector), "sum") for _ in places]
@@ -35,8 +50,14 @@ def micro_kernel(unit: Unit, dtype: DType, height: int, width: int, target: Targ
             for total, place in zip(totals, places, strict=True):
                 total.set(f.load(vector, f.offset(corner, place, element), dtype.nbytes))
         with f.loop(0, depth, hint="k") as k:
-            start, along = f.offset(right, f.multiply(k, right_step), element), f.multiply(k, left_step)
-            columns = [f.load(vector, f.offset(start, n, element), dtype.nbytes) for n in range(0, width, lanes)]
+            start, along = (
+                f.offset(right, f.multiply(k, right_step), element),
+                f.multiply(k, left_step),
+            )
+            columns = [
+                f.load(vector, f.offset(start, n, element), dtype.nbytes)
+                for n in range(0, width, lanes)
+            ]
             remaining = iter(totals)
             for line in lines:
                 factor = f.splat(f.load(element, f.offset(line, along, element)), lanes)

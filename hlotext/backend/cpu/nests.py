@@ -72,7 +72,9 @@ class _NestEmitter:
         fused = {r.inputs[0] for r in nest.reductions if _is_sum_of_products(r)}
         read = {arg for node in nest.point_nodes for arg in node.args}
         hoisted = [n for n in nest.point_nodes if n not in fused or n in read]
-        for _ in loops(e, self.schedule.kept, self.ranges, hoisted + nest.result_nodes, self.schedule):
+        for _ in loops(
+            e, self.schedule.kept, self.ranges, hoisted + nest.result_nodes, self.schedule
+        ):
             totals = [[self._start(x) for x in r.init] for r in nest.reductions]
             for _ in loops(e, self.schedule.reduced, self.ranges, hoisted, self.schedule):
                 for reduction, variables in zip(nest.reductions, totals, strict=True):
@@ -169,4 +171,6 @@ def _fill_tile(e: Evaluator, load: Load, memory: Value, parts: Ranges) -> Value:
             counts.append(f.greatest(part.count, least) if is_short else part.count)
         source, stride = e.address(load.buffer, load.index), load.index.terms[vector]
         f.call("void", transposer(e.unit, load.dtype, e.target), memory, source, stride, *counts)
-        return f.offset(memory, e.offset(along.index * -TILE - vector.index), scalar_type(load.dtype))
+        return f.offset(
+            memory, e.offset(along.index * -TILE - vector.index), scalar_type(load.dtype)
+        )

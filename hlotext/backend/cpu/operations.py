@@ -52,13 +52,21 @@ class Operations:
             return self._convert(args[0], source, node.dtype)
         if op == "bitcast":
             return self.f.cast("bitcast", args[0], scalar_type(node.dtype))
-        if op in ("from_half", "to_half") and (not self.target.is_x86 or "f16c" in self.target.features):
+        if op in ("from_half", "to_half") and (
+            not self.target.is_x86 or "f16c" in self.target.features
+        ):
             return self._half(op, args[0])
-        if op == "scale" and self.target.vector_bytes == 64 and args[0].width >= 64 // source.nbytes:
+        if (
+            op == "scale"
+            and self.target.vector_bytes == 64
+            and args[0].width >= 64 // source.nbytes
+        ):
             return self._native_scale(args, source)
         if (op, source) in EXPANSIONS:
             result = self._expand(op, source, args)
-            return self._large_angles(op, args[0], result) if op in ("sin", "cos", "tan") else result
+            return (
+                self._large_angles(op, args[0], result) if op in ("sin", "cos", "tan") else result
+            )
         if op in MATH:
             return self._libm(op, args)
         if op in ("min", "max") and source.is_float and (bound := self._bounded(node, args)):
@@ -99,7 +107,9 @@ class Operations:
             case "popcount":
                 return f.intrinsic("ctpop", x)
         assert op == "mulhi", op
-        wide = [f.cast("sext" if dtype.is_signed else "zext", y, f"i{2 * dtype.bits}") for y in args]
+        wide = [
+            f.cast("sext" if dtype.is_signed else "zext", y, f"i{2 * dtype.bits}") for y in args
+        ]
         return f.cast("trunc", f.binary("lshr", f.binary("mul", *wide), dtype.bits), x.element)
 
     def _bounded(self, node: Apply, args: Sequence[Value]) -> Value | None:
@@ -120,7 +130,9 @@ class Operations:
         if target.is_float:
             return f.cast("sitofp" if source.is_signed else "uitofp", x, element)
         if not source.is_float:
-            return f.cast(("sext" if source.is_signed else "zext") if grows else "trunc", x, element)
+            return f.cast(
+                ("sext" if source.is_signed else "zext") if grows else "trunc", x, element
+            )
         # Spelled out, because LLVM takes the lanes of its saturating intrinsic one at a time.
         result = f.cast("fptosi" if target.is_signed else "fptoui", x, element)
         result = f.select(f.compare("oge", x, target.max + 1), target.max, result)
@@ -181,7 +193,9 @@ class Operations:
             result = f.variable(takes[0], "result")
             with f.loop(0, x.width, hint="lane") as lane:
                 at = llvm.as_value(lane)
-                value = f.call(x.element, name, *[f.op(x.element, f"extractelement {y}, {at}") for y in takes])
+                value = f.call(
+                    x.element, name, *[f.op(x.element, f"extractelement {y}, {at}") for y in takes]
+                )
                 result.set(f.op(x.type, f"insertelement {result.get()}, {value}, {at}"))
             f.give(result.get())
         return self.f.call(x.type, wrapper, *args)

@@ -24,7 +24,12 @@ def pack_constant_weights(module: Module, target: Target) -> None:
         """product(x, constant) => product(x, reshape(transpose(the constant in panels)))"""
         x, weights = root.operands
         array, axes = constant_array(weights), _axes(op, len(weights.dims))
-        if array is None or axes is None or array.nbytes < _LEAST_BYTES or weights.dtype not in (F32, F64):
+        if (
+            array is None
+            or axes is None
+            or array.nbytes < _LEAST_BYTES
+            or weights.dtype not in (F32, F64)
+        ):
             return None
         width, (column, summed) = tile_shape(1 << 30, target)[1] * target.lanes(weights.dtype), axes
         if array.shape[column] % width:
@@ -46,7 +51,13 @@ def _axes(op: ops.Op, rank: int) -> tuple[int, tuple[int, ...]] | None:
     """The right operand's one free axis, and those that are summed in the order of their loops."""
     if isinstance(op, ops.Dot):
         free = other_axes(rank, op.rhs_contracting_dims)
-        return (free[0], op.rhs_contracting_dims) if len(free) == 1 and not op.rhs_batch_dims else None
+        return (
+            (free[0], op.rhs_contracting_dims) if len(free) == 1 and not op.rhs_batch_dims else None
+        )
     assert isinstance(op, ops.Convolution)
     at, is_grouped = op.dim_labels, op.feature_group_count * op.batch_group_count > 1
-    return None if is_grouped else (at.kernel_output_feature, (*at.kernel_spatial, at.kernel_input_feature))
+    return (
+        None
+        if is_grouped
+        else (at.kernel_output_feature, (*at.kernel_spatial, at.kernel_input_feature))
+    )

@@ -7,12 +7,30 @@ that have joined: a worker that is asleep, or lost in a fork, delays nothing.
 
 from __future__ import annotations
 
-from hlotext.backend.cpu.llvm import NULL, Function, Int, Unit, Value, as_value, constant, parameters
+from hlotext.backend.cpu.llvm import (
+    NULL,
+    Function,
+    Int,
+    Unit,
+    Value,
+    as_value,
+    constant,
+    parameters,
+)
 from hlotext.backend.cpu.target import MAX_THREADS, Target
 
 POOL = "hlotext_pool"
 # Byte offsets. Fields that different threads write lie in different cache lines.
-_EPOCH, _SLEEPERS, _BUSY, _STARTED, _STATE, _FUNCTION, _FRAME, _JOB = 0, 64, 128, 136, 8, 16, 24, 192
+_EPOCH, _SLEEPERS, _BUSY, _STARTED, _STATE, _FUNCTION, _FRAME, _JOB = (
+    0,
+    64,
+    128,
+    136,
+    8,
+    16,
+    24,
+    192,
+)
 _LINE = 128
 """A job is its number of threads, then a line for each: next task, end, whose run it is on."""
 POOL_BYTES = _JOB + _LINE * (MAX_THREADS + 1)
@@ -46,7 +64,9 @@ def _line(f: Function, job: Value, slot: Int) -> Value:
 class PoolWriter:
     def __init__(self, unit: Unit, target: Target, linkage: str) -> None:
         self._unit, self._target, self._linkage = unit, target, linkage
-        self._pool = unit.data(POOL, f"{linkage} global [{POOL_BYTES} x i8] zeroinitializer, align 128")
+        self._pool = unit.data(
+            POOL, f"{linkage} global [{POOL_BYTES} x i8] zeroinitializer, align 128"
+        )
 
     def write(self) -> None:
         self._write_claim()
@@ -55,7 +75,9 @@ class PoolWriter:
         self._write_launch()
 
     def _write_claim(self) -> None:
-        f = self._unit.function("hlotext_claim", parameters(job="ptr", slot="i64"), "i64", self._linkage)
+        f = self._unit.function(
+            "hlotext_claim", parameters(job="ptr", slot="i64"), "i64", self._linkage
+        )
         job, slot = f.parameters
         threads, moved = f.field(job, 0).get(), f.field(_line(f, job, slot), 2)
         with f.repeat() as only_while:
@@ -74,7 +96,9 @@ class PoolWriter:
         with f.loop(0, threads, hint="slot") as slot:
             line = _line(f, job, slot)
             for number in (0, 1):
-                f.field(line, number).set(f.binary("udiv", f.multiply(tasks, f.add(slot, number)), threads))
+                f.field(line, number).set(
+                    f.binary("udiv", f.multiply(tasks, f.add(slot, number)), threads)
+                )
             f.field(line, 2).set(0)
         f.give()
 
@@ -87,7 +111,15 @@ class PoolWriter:
     def _futex(self, f: Function, operation: int, value: Int) -> None:
         self._unit.external("syscall", "i64", "i64", "...")
         number = 202 if self._target.is_x86 else 98
-        f.call("i64 (i64, ...)", "syscall", number, f.offset(self._pool, _EPOCH), operation, value, NULL)
+        f.call(
+            "i64 (i64, ...)",
+            "syscall",
+            number,
+            f.offset(self._pool, _EPOCH),
+            operation,
+            value,
+            NULL,
+        )
 
     def _write_worker(self) -> None:
         f = self._unit.function("hlotext_worker", parameters(number="ptr"), "ptr")
@@ -132,7 +164,9 @@ class PoolWriter:
         f.call("void", work.ref, frame, job, 0)
         f.give()
 
-    def _run_together(self, f: Function, work: Value, frame: Value, tasks: Value, threads: Value) -> None:
+    def _run_together(
+        self, f: Function, work: Value, frame: Value, tasks: Value, threads: Value
+    ) -> None:
         pool, unit = self._pool, self._unit
         state, job = f.offset(pool, _STATE), f.offset(pool, _JOB)
         self._start_workers(f, threads)
@@ -159,6 +193,11 @@ class PoolWriter:
         with f.repeat("start") as only_while:
             slot = as_value(f.add(started.get(), 1))
             only_while(f.compare("slt", slot, threads))
-            arguments = (handle, NULL, Value("ptr", "@hlotext_worker"), f.cast("inttoptr", slot, "ptr"))
+            arguments = (
+                handle,
+                NULL,
+                Value("ptr", "@hlotext_worker"),
+                f.cast("inttoptr", slot, "ptr"),
+            )
             self._unit.call_external(f, "i32", "pthread_create", *arguments)
             started.set(slot)

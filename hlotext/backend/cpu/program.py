@@ -18,7 +18,19 @@ from hlotext.backend.cpu.workers import ALIGNMENT, KernelFunction
 from hlotext.backend.kernel.lower import copy_kernel, kernel_name, lower, structure_of
 from hlotext.backend.kernel.program import Kernel
 from hlotext.backend.plan import make_plan
-from hlotext.backend.plan.steps import Branch, Copy, HostCall, Loop, Run, Space, Step, Storage, Stored, all_steps, arrays_of
+from hlotext.backend.plan.steps import (
+    Branch,
+    Copy,
+    HostCall,
+    Loop,
+    Run,
+    Space,
+    Step,
+    Storage,
+    Stored,
+    all_steps,
+    arrays_of,
+)
 from hlotext.ir.module import Instruction, Module
 from hlotext.syntax.header import Alias
 
@@ -63,7 +75,9 @@ class CpuRoutine:
     def may_share(self, output: int, operand: int) -> bool:
         if (output, operand) not in self._shares:
             kernel = self._kernel
-            self._shares[output, operand] = kernel.may_share(kernel.outputs[output], kernel.inputs[operand])
+            self._shares[output, operand] = kernel.may_share(
+                kernel.outputs[output], kernel.inputs[operand]
+            )
         return self._shares[output, operand]
 
 
@@ -97,7 +111,9 @@ class Program:
         return self._routines[key]
 
     def _function(self, name: str, linkage: str) -> Function:
-        takes = parameters(arguments="ptr", results="ptr", constants="ptr", arena="ptr", context="ptr")
+        takes = parameters(
+            arguments="ptr", results="ptr", constants="ptr", arena="ptr", context="ptr"
+        )
         return self.unit.function(name, takes, "i32", linkage)
 
     def _steps(self, f: Function, steps: Sequence[Step]) -> float:
@@ -134,12 +150,18 @@ class Program:
         return cycles
 
     def _copy(self, f: Function, copy: Copy) -> float:
-        nbytes, source, target = copy.source.nbytes, self._address(f, copy.source), self._address(f, copy.target)
+        nbytes, source, target = (
+            copy.source.nbytes,
+            self._address(f, copy.source),
+            self._address(f, copy.target),
+        )
         if nbytes <= _LARGEST_PLAIN_COPY or self._threads == 1:
             f.copy_bytes(target, source, nbytes)
             return nbytes / 16
         if nbytes not in self._routines:
-            self._routines[nbytes] = CpuRoutine(copy_kernel(nbytes), self.unit, self.target, self._threads)
+            self._routines[nbytes] = CpuRoutine(
+                copy_kernel(nbytes), self.unit, self.target, self._threads
+            )
         f.call("void", self._routines[nbytes].name, source, target)
         return self._routines[nbytes].cycles
 
@@ -157,8 +179,14 @@ class Program:
     def _small_state_in_registers(self, f: Function, loop: Loop) -> Iterator[None]:
         """In a loop of tiny kernels, calls and trips through memory would be most of the time."""
         steps = list(all_steps([loop]))
-        routines = [s.routine for s in steps if isinstance(s, Run) and isinstance(s.routine, CpuRoutine)]
-        if self._on_stack or len(steps) > _STEPS_PER_FUNCTION or any(r.cycles > _TINY_CYCLES for r in routines):
+        routines = [
+            s.routine for s in steps if isinstance(s, Run) and isinstance(s.routine, CpuRoutine)
+        ]
+        if (
+            self._on_stack
+            or len(steps) > _STEPS_PER_FUNCTION
+            or any(r.cycles > _TINY_CYCLES for r in routines)
+        ):
             yield
             return
         for routine in routines:
@@ -220,7 +248,11 @@ class Program:
             f = self.unit.function("record", parameters(timer="ptr", step="i64", start="i64"))
             timer, step, start = f.parameters
             end, count = f.call("i64", self._clock()), f.field(timer, 0).get()
-            f.give_if(f.compare("ne", self.unit.call_external(f, "i64", "pthread_self"), f.field(timer, 2).get()))
+            f.give_if(
+                f.compare(
+                    "ne", self.unit.call_external(f, "i64", "pthread_self"), f.field(timer, 2).get()
+                )
+            )
             f.field(timer, 0).set(f.add(count, 1))
             f.give_if(f.compare("sge", count, f.field(timer, 1).get()))
             for number, value in enumerate((step, start, end), 3):
@@ -234,7 +266,9 @@ class Program:
         arguments, results, constants, arena, _ = f.parameters
         space, number, offset = array.place
         tables = {Space.ARGUMENT: arguments, Space.RESULT: results, Space.CONSTANT: constants}
-        return f.offset(f.field(tables[space], number, "ptr").get() if space in tables else arena, offset)
+        return f.offset(
+            f.field(tables[space], number, "ptr").get() if space in tables else arena, offset
+        )
 
 
 def _stop_on_failure(f: Function, status: Value) -> None:

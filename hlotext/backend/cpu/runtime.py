@@ -28,9 +28,13 @@ class Runtime:
         unit, target = Unit(), host_target()
         pool.PoolWriter(unit, target, "").write()
         bridge.BridgeWriter(unit).write()
-        python = {name: _address(getattr(ctypes.pythonapi, name)) for name in bridge.PYTHON_FUNCTIONS}
+        python = {
+            name: _address(getattr(ctypes.pythonapi, name)) for name in bridge.PYTHON_FUNCTIONS
+        }
         exports = [*_POOL_FUNCTIONS, pool.POOL, bridge.CALL]
-        self._library = library = machine.link(machine.object_code(unit.text(), target), exports, python)
+        self._library = library = machine.link(
+            machine.object_code(unit.text(), target), exports, python
+        )
         self.imports = {name: library[name] for name in _POOL_FUNCTIONS}
         self._name = ctypes.create_string_buffer(b"run")
         fields = (ctypes.addressof(self._name), library[bridge.CALL], _METH_FASTCALL, 0)
@@ -42,8 +46,12 @@ class Runtime:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def function(self, descriptor: Array) -> Callable[..., Any]:
-        signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-        made: Callable[..., Any] = signature(("PyCFunction_NewEx", ctypes.pythonapi))(self._method, descriptor, None)
+        signature = ctypes.PYFUNCTYPE(
+            ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+        )
+        made: Callable[..., Any] = signature(("PyCFunction_NewEx", ctypes.pythonapi))(
+            self._method, descriptor, None
+        )
         return made
 
 
@@ -63,6 +71,12 @@ def _numpy_function(number: int) -> int:
 
 def _check_array_layout() -> None:
     sample = np.empty((2, 3), np.float32)
-    wanted = {bridge.TYPE: id(np.ndarray), bridge.DATA: sample.ctypes.data, bridge.DTYPE: id(sample.dtype)}
+    wanted = {
+        bridge.TYPE: id(np.ndarray),
+        bridge.DATA: sample.ctypes.data,
+        bridge.DTYPE: id(sample.dtype),
+    }
     if any(ctypes.c_uint64.from_address(id(sample) + at).value != x for at, x in wanted.items()):
-        raise HloError("the cpu device does not know this build of Python's arrays; use --device=interpreter")
+        raise HloError(
+            "the cpu device does not know this build of Python's arrays; use --device=interpreter"
+        )

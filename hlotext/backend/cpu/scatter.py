@@ -22,7 +22,9 @@ def emit_scatter(function: KernelFunction, scatter: Scatter) -> None:
     cycles = volume(scatter.axes) * (_WINDOW_CYCLES + volume(scatter.window) / 2)
     grid, owners, corner = Grid({}), 1, scatter.corner
     if scatter.unique:
-        grid = Grid.of_volume(scatter.axes, ceil_div(volume(scatter.axes), function.task_count(cycles)))
+        grid = Grid.of_volume(
+            scatter.axes, ceil_div(volume(scatter.axes), function.task_count(cycles))
+        )
     elif corner is not None and volume(scatter.window) >= _LEAST_SHARED_WINDOW:
         owners = min(function.task_count(cycles, 1), volume(scatter.window) // 8)
     with function.worker(grid.count * owners, cycles) as worker:

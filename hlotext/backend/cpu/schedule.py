@@ -74,17 +74,27 @@ class _Model:
         results = rounds[kept[-1]] if kept else 1
 
         def times(depends: Dependencies) -> int:
-            return max((rounds.get(x, 1 if isinstance(x, Axis) else results) for x in depends), default=1)
+            return max(
+                (rounds.get(x, 1 if isinstance(x, Axis) else results) for x in depends), default=1
+            )
 
         transposed = self._transposed(kept, vector)
         cycles = sum(_OP_CYCLES * work * times(depends) for depends, work in self._work.items())
         for load in self._loads:
             is_tiled = vector and transposed and is_transposable(load, transposed, vector)
-            cost = 4 if is_tiled else self._access(load.index, vector, load.guard is not None and vector in load.guard.depends)
+            cost = (
+                4
+                if is_tiled
+                else self._access(
+                    load.index, vector, load.guard is not None and vector in load.guard.depends
+                )
+            )
             cycles += cost * times(load.depends)
         for stores, count in ((nest.stores, total), (nest.results, results)):
             cycles += sum(2 * count * self._access(store.index, vector) for store in stores)
-        cycles += len(nest.reductions) * (total + results * _ACROSS_LANES_CYCLES * (vector in reduced))
+        cycles += len(nest.reductions) * (
+            total + results * _ACROSS_LANES_CYCLES * (vector in reduced)
+        )
         return Schedule(kept, reduced, vector, self._width(vector), cycles, transposed)
 
     def _access(self, index: Index, vector: Axis | None, is_masked: bool = False) -> float:
@@ -115,7 +125,9 @@ class _Model:
         if is_irregular:
             registers = 1
         elif self._nest.reductions:
-            registers = 4 if work <= 12 and len(self._nest.reductions) < 3 else 2 if work <= 40 else 1
+            registers = (
+                4 if work <= 12 and len(self._nest.reductions) < 3 else 2 if work <= 40 else 1
+            )
         else:
             registers = 2 if work <= 4 else 1
         count = self.counts[vector]

@@ -32,7 +32,10 @@ def _radix_row(worker: Worker, sort: Sort) -> None:
     assert isinstance(move.value, Load)
     e.bind_axis(sort.left, 0)
     e.bind_axis(sort.right, 0)
-    target, source = e.address(move.buffer, move.index), e.address(move.value.buffer, move.value.index)
+    target, source = (
+        e.address(move.buffer, move.index),
+        e.address(move.value.buffer, move.value.index),
+    )
     spare = worker.private(length * move.buffer.dtype.nbytes)
     name = _radix_sort(e.unit, scalar_type(move.buffer.dtype), move.buffer.dtype.nbytes)
     e.f.call("void", name, target, source, spare, length)
@@ -49,7 +52,9 @@ def _radix_sort(unit: Unit, key: str, nbytes: int) -> str:
 
     def next_place(value: Value, digit: Int) -> Value:
         shifted = f.binary("lshr", f.cast("zext", value, "i64"), f.multiply(digit, 8))
-        counter = f.field(tables, f.add(f.multiply(digit, _DIGITS), f.binary("and", shifted, _DIGITS - 1)))
+        counter = f.field(
+            tables, f.add(f.multiply(digit, _DIGITS), f.binary("and", shifted, _DIGITS - 1))
+        )
         place = counter.get()
         counter.set(f.add(place, 1))
         return place
@@ -60,7 +65,9 @@ def _radix_sort(unit: Unit, key: str, nbytes: int) -> str:
             next_place(value, number)
     current = f.variable(source, "current")
     with f.loop(0, nbytes, hint="digit") as digit:  # noqa: SIM117
-        with f.when(_counts_to_starts(f, f.offset(tables, f.multiply(digit, _DIGITS), "i64"), length)):
+        with f.when(
+            _counts_to_starts(f, f.offset(tables, f.multiply(digit, _DIGITS), "i64"), length)
+        ):
             old = current.get()
             new = f.select(f.compare("eq", old, spare), target, spare)
             with f.loop(0, length) as i:
@@ -98,7 +105,13 @@ def _merged_row(worker: Worker, sort: Sort) -> None:
             while_runs(f.compare("slt", start.get(), length))
             middle = f.least(f.add(start.get(), width.get()), length)
             end = f.least(f.add(middle, width.get()), length)
-            _merge(f, source, target, (start.get(), middle, end), lambda a, b: _goes_first(e, sort, a, b))
+            _merge(
+                f,
+                source,
+                target,
+                (start.get(), middle, end),
+                lambda a, b: _goes_first(e, sort, a, b),
+            )
             start.set(end)
         old.set(target)
         new.set(source)

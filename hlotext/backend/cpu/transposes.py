@@ -21,7 +21,9 @@ def transposer(unit: Unit, dtype: DType, target: Target) -> str:
     name, element, size = f"transpose.i{dtype.bits}", f"i{dtype.bits}", block_size(dtype, target)
     if name in unit:
         return name
-    f = unit.function(name, parameters(tile="ptr", source="ptr", stride="i64", rows="i64", columns="i64"))
+    f = unit.function(
+        name, parameters(tile="ptr", source="ptr", stride="i64", rows="i64", columns="i64")
+    )
     tile, source, stride, rows, columns = f.parameters
     with f.loop(0, rows, size, "row") as row, f.loop(0, columns, size, "column") as column:
         top, left = f.least(row, f.add(rows, -size)), f.least(column, f.add(columns, -size))

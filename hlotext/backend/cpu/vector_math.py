@@ -17,8 +17,24 @@ LARGEST_ANGLE = 1e6
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436026")
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755")
 # Least-squares fits at Chebyshev nodes: erf(x) / x in x^2 below 1, and log(erfc(x)) from 1 to 4.
-_ERF_NEAR = (1.12837917, -0.376126269, 0.112835975, -0.0268543288, 0.00518931194, -0.000801885498, 7.88249708e-05)
-_ERF_FAR = (-1.84960557, -2.63896263, -0.84316947, -0.0412958059, 0.00955531123, -0.00159620512, 0.000131959344)
+_ERF_NEAR = (
+    1.12837917,
+    -0.376126269,
+    0.112835975,
+    -0.0268543288,
+    0.00518931194,
+    -0.000801885498,
+    7.88249708e-05,
+)
+_ERF_FAR = (
+    -1.84960557,
+    -2.63896263,
+    -0.84316947,
+    -0.0412958059,
+    0.00955531123,
+    -0.00159620512,
+    0.000131959344,
+)
 
 
 def _mantissa_bits(dtype: DType) -> int:
@@ -148,7 +164,9 @@ def _quadrant(x: Expr) -> tuple[Expr, Expr, Expr]:
         rest = fma(turns, -piece, rest)
     rest = rest.to(x.dtype)
     square, count = rest * rest, 5 if x.dtype is F32 else 9
-    odd, even = ([(-1) ** n / math.factorial(2 * n + k) for n in range(1, count + 1 - k)] for k in (1, 0))
+    odd, even = (
+        [(-1) ** n / math.factorial(2 * n + k) for n in range(1, count + 1 - k)] for k in (1, 0)
+    )
     sine = select(x.eq(0), x, fma(rest * square, _polynomial(square, odd), rest))
     return _bits(shifted).to(_bits(x).dtype), sine, fma(square, _polynomial(square, even), 1)
 

@@ -51,7 +51,9 @@ class Worker:
 
 
 class KernelFunction:
-    def __init__(self, unit: Unit, name: str, buffers: list[Buffer], target: Target, threads: int) -> None:
+    def __init__(
+        self, unit: Unit, name: str, buffers: list[Buffer], target: Target, threads: int
+    ) -> None:
         self.unit, self.target, self.threads = unit, target, threads
         self._pointers = {buffer: Value("ptr", f"%{buffer.name}") for buffer in buffers}
         self.f = unit.function(name, list(self._pointers.values()))

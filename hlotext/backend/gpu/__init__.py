@@ -14,7 +14,9 @@ from hlotext.ir.module import Module
 from hlotext.passes.pipeline import Pipeline
 
 
-def gpu_program(module: Module, options: Options, library_types: frozenset[str] | None = None) -> Program:
+def gpu_program(
+    module: Module, options: Options, library_types: frozenset[str] | None = None
+) -> Program:
     fused = Pipeline(module.clone(), "gpu", options.disable_passes).run_all()
     return Program(fused, donations(module, options), library_types)
 
@@ -32,11 +34,17 @@ class GpuBackend:
 
     def stage(self, module: Module, name: str, options: Options) -> str:
         if name not in ("buffer-assignment", "cuda", "ptx"):
-            raise HloError(f"the gpu device has no stage {name}; it has buffer-assignment, cuda and ptx")
+            raise HloError(
+                f"the gpu device has no stage {name}; it has buffer-assignment, cuda and ptx"
+            )
         program = gpu_program(module, options)
         if name == "buffer-assignment":
             return describe_plan(program.plan, {"fft": "cuFFT"})
-        return program.source() if name == "cuda" else nvrtc.compile_cuda(program.source(), "compute_90").code.decode()
+        return (
+            program.source()
+            if name == "cuda"
+            else nvrtc.compile_cuda(program.source(), "compute_90").code.decode()
+        )
 
 
 class SimulatorBackend(GpuBackend):

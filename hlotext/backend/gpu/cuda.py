@@ -23,11 +23,17 @@ def literal(value: float, dtype: DType) -> str:
         return "true" if value else "false"
     if dtype.is_integer:
         is_plain = dtype is dtypes.S32 and value > dtype.min
-        return str(value) if is_plain else f"{dtype}({int(value) % (1 << dtype.bits)}{'ull' if dtype.bits == 64 else 'u'})"
+        return (
+            str(value)
+            if is_plain
+            else f"{dtype}({int(value) % (1 << dtype.bits)}{'ull' if dtype.bits == 64 else 'u'})"
+        )
     if math.isfinite(value):
         text = repr(float(f"{value:.9g}")) + "f" if dtype is F32 else repr(value)
     else:
-        text = "-" * (math.copysign(1, value) < 0) + ("infinity" if math.isinf(value) else "not_a_number")
+        text = "-" * (math.copysign(1, value) < 0) + (
+            "infinity" if math.isinf(value) else "not_a_number"
+        )
         text += f"<{C_TYPES[dtype]}>()"
     return f"({text})" if text[0] == "-" else text
 

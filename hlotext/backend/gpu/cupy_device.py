@@ -54,10 +54,14 @@ def import_cupy() -> Any:
         runtime.getDeviceCount()
     except runtime.CUDARuntimeError as error:
         if error.status != _OLD_DRIVER:
-            raise HloError(f"CUDA finds no GPU ({error}); check nvidia-smi and CUDA_VISIBLE_DEVICES; {_INSTEAD}") from None
+            raise HloError(
+                f"CUDA finds no GPU ({error}); check nvidia-smi and CUDA_VISIBLE_DEVICES; {_INSTEAD}"
+            ) from None
         if not runtime.driverGetVersion():
             raise HloError(f"no NVIDIA driver is installed; install one; {_INSTEAD}") from None
-        raise HloError(f"the NVIDIA driver is too old for this CuPy; update it, or install 'hlotext[cuda12]'; {_INSTEAD}") from None
+        raise HloError(
+            f"the NVIDIA driver is too old for this CuPy; update it, or install 'hlotext[cuda12]'; {_INSTEAD}"
+        ) from None
     return cupy
 
 
@@ -68,7 +72,9 @@ def _cublas() -> ctypes.CDLL:
 
         library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
     except (ImportError, RuntimeError, OSError) as error:
-        raise HloError(f"cuBLAS cannot be loaded ({error}); run: pip install 'hlotext[cuda13]'") from None
+        raise HloError(
+            f"cuBLAS cannot be loaded ({error}); run: pip install 'hlotext[cuda13]'"
+        ) from None
     for name, types in CUBLAS_FUNCTIONS.items():
         getattr(library, name).argtypes = types
     return library
@@ -90,7 +96,9 @@ class CupyDevice:
                 f"this GPU has compute capability {self.capability / 10}; hlotext needs 7.5 with "
                 "CUDA 13, and 6.0 with 'hlotext[cuda12]'"
             )
-        self.library_types = None if self.capability >= 80 else frozenset({"f16", "f32", "f64", "c64", "c128"})
+        self.library_types = (
+            None if self.capability >= 80 else frozenset({"f16", "f32", "f64", "c64", "c128"})
+        )
 
     def load(self, source: str, functions: Sequence[Launch]) -> dict[str, Any]:
         code = nvrtc.cubin(source, f"sm_{self.capability}", self._cuda)
@@ -106,7 +114,9 @@ class CupyDevice:
             pointer = self.cupy.cuda.alloc(max(nbytes, 1))
         except MemoryError:
             free = format_bytes(self.cupy.cuda.runtime.memGetInfo()[0])
-            raise HloError(f"the module needs {format_bytes(nbytes)} more of the GPU's memory, but only {free} is free") from None
+            raise HloError(
+                f"the module needs {format_bytes(nbytes)} more of the GPU's memory, but only {free} is free"
+            ) from None
         return Memory(pointer.ptr, nbytes, pointer)
 
     def new_queue(self) -> CupyQueue:
@@ -115,13 +125,18 @@ class CupyDevice:
     def resident(self, value: Any, what: str, shape: Shape) -> Memory | None:
         cupy = self.cupy
         if not isinstance(value, cupy.ndarray):
-            if not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] != _DLPACK_CUDA:
+            if (
+                not hasattr(value, "__dlpack_device__")
+                or value.__dlpack_device__()[0] != _DLPACK_CUDA
+            ):
                 return None
             value = cupy.from_dlpack(value)
         if (value.dtype, value.shape) != (_cupy_type(shape), shape.dims):
             raise HloError(f"{what} is {shape}, but got {value.dtype}{list(value.shape)}")
         if value.device.id != self._device.id:
-            raise HloError(f"{what} is on GPU {value.device.id}, but the module is on GPU {self._device.id}")
+            raise HloError(
+                f"{what} is on GPU {value.device.id}, but the module is on GPU {self._device.id}"
+            )
         if not value.flags.c_contiguous or value.data.ptr % 16:
             value = value.copy(order="C")
         return Memory(value.data.ptr, value.nbytes, value.data)
@@ -171,7 +186,9 @@ class CupyQueue:
         self._streams[0].synchronize()
 
     def copy(self, stream: int, target: Memory, source: Memory) -> None:
-        pointer_to(target).copy_from_device_async(pointer_to(source), source.nbytes, self._streams[stream])
+        pointer_to(target).copy_from_device_async(
+            pointer_to(source), source.nbytes, self._streams[stream]
+        )
 
     def launch(self, stream: int, function: Any, launch: Launch, buffers: Sequence[Memory]) -> None:
         arguments = (*map(pointer_to, buffers), *map(np.int64, launch.numbers))
@@ -187,8 +204,12 @@ class CupyQueue:
             _call_cublas("cublasSetWorkspace_v2", handle, workspace.address, workspace.nbytes)
             self._handles[stream] = handle, workspace
         *others, compute, algorithm = arguments
-        compute = COMPUTE_32F if compute == COMPUTE_TF32 and self._device.capability < 80 else compute
-        _call_cublas("cublasGemmStridedBatchedEx", self._handles[stream][0], *others, compute, algorithm)
+        compute = (
+            COMPUTE_32F if compute == COMPUTE_TF32 and self._device.capability < 80 else compute
+        )
+        _call_cublas(
+            "cublasGemmStridedBatchedEx", self._handles[stream][0], *others, compute, algorithm
+        )
 
     def fft(self, instruction: Instruction, target: Memory, source: Memory) -> None:
         op, device = instruction.op, self._device

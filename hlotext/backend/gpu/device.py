@@ -37,7 +37,9 @@ class Queue(Protocol):
 
     def copy(self, stream: int, target: Memory, source: Memory) -> None: ...
 
-    def launch(self, stream: int, function: Any, launch: Launch, buffers: Sequence[Memory]) -> None: ...
+    def launch(
+        self, stream: int, function: Any, launch: Launch, buffers: Sequence[Memory]
+    ) -> None: ...
 
     def gemm(self, stream: int, arguments: Sequence[Any]) -> None:
         """As cublasGemmStridedBatchedEx, without the handle."""

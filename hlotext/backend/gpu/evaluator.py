@@ -60,7 +60,9 @@ class Evaluator:
             text = number if is_last else f"{number} / {inner}"
             text += f" % {axis.extent // pack if is_last else axis.extent}" * bool(place)
             text += f" * {pack}" * (is_last and pack > 1)
-            self._counters[axis] = text if text == number else self.code.let(self.index_type, text, axis.name)
+            self._counters[axis] = (
+                text if text == number else self.code.let(self.index_type, text, axis.name)
+            )
         if pack > 1:
             self._pack = axes[-1], pack
 
@@ -86,10 +88,17 @@ class Evaluator:
             return [literal(node.value, node.dtype)]
         if isinstance(node, Apply):
             args = [self._known[arg] for arg in node.args]
-            points = [[values[n % len(values)] for values in args] for n in range(max(map(len, args)))]
-            return [self.code.let(type_, render(node.op, node.args[0].dtype, node.dtype, xs)) for xs in points]
+            points = [
+                [values[n % len(values)] for values in args] for n in range(max(map(len, args)))
+            ]
+            return [
+                self.code.let(type_, render(node.op, node.args[0].dtype, node.dtype, xs))
+                for xs in points
+            ]
         if isinstance(node, IndexValue):
-            return [self.code.let(type_, self.offset(node.index, n)) for n in self._points(node.depends)]
+            return [
+                self.code.let(type_, self.offset(node.index, n)) for n in self._points(node.depends)
+            ]
         assert isinstance(node, Load)
         self.note(node.buffer, node.index)
         if node.guard is None and (pack := self._pack_at(node.buffer, node.index, "const ")):
@@ -97,7 +106,9 @@ class Evaluator:
             return [f"{name}.at[{n}]" for n in range(self._pack[1])]
         texts = [self.element(node.buffer, node.index, n) for n in self._points(node.depends)]
         if node.guard is not None:
-            texts = [f"{self.value(node.guard, n)} ? {text} : {type_}(0)" for n, text in enumerate(texts)]
+            texts = [
+                f"{self.value(node.guard, n)} ? {text} : {type_}(0)" for n, text in enumerate(texts)
+            ]
         return [self.code.let(type_, text) for text in texts]
 
     def offset(self, index: Index, point: int = 0) -> str:
@@ -111,7 +122,9 @@ class Evaluator:
             else:
                 text = f"{self.index_type}({self.value(atom.value, point)})"
             terms.append(text if weight == 1 else f"{text} * {weight}")
-        return " + ".join(terms + [str(constant)] * bool(constant or not terms)).replace("+ -", "- ")
+        return " + ".join(terms + [str(constant)] * bool(constant or not terms)).replace(
+            "+ -", "- "
+        )
 
     def element(self, buffer: Buffer, index: Index, point: int = 0) -> str:
         window = self.windows.get(buffer) or Window(buffer.name)
@@ -125,7 +138,9 @@ class Evaluator:
         others = [weight for atom, weight in local.terms.items() if atom is not axis]
         if math.gcd(local.constant, window.alignment, *others) % count:
             return None
-        return f"*({qualifier}Pack<{C_TYPES[buffer.dtype]}, {count}>*)&{self.element(buffer, index)}"
+        return (
+            f"*({qualifier}Pack<{C_TYPES[buffer.dtype]}, {count}>*)&{self.element(buffer, index)}"
+        )
 
     def store_all(self, stores: Iterable[Store]) -> None:
         """Every load comes first, because an output may have taken an input's memory."""

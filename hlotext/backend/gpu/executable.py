@@ -21,12 +21,18 @@ from hlotext.ir.attributes import Array
 
 
 class GpuExecutable(Executable):
-    def __init__(self, signature: Signature, program: Program, device: Device, options: Options) -> None:
+    def __init__(
+        self, signature: Signature, program: Program, device: Device, options: Options
+    ) -> None:
         super().__init__(signature, program.plan.temp_bytes)
         self._plan, self._device, self._uses_graphs = program.plan, device, options.graphs
-        self._functions = device.load(program.source(), program.functions) if program.functions else {}
+        self._functions = (
+            device.load(program.source(), program.functions) if program.functions else {}
+        )
         calls = [step for step in all_steps(program.plan.steps) if isinstance(step, HostCall)]
-        self._host_functions = {call: host_function_into(call.instruction, options) for call in calls}
+        self._host_functions = {
+            call: host_function_into(call.instruction, options) for call in calls
+        }
         self._constants = [device.allocate(array.nbytes) for array in program.plan.constants]
         self._idle: list[Runner] = []
         with self._runner() as runner:
@@ -40,7 +46,14 @@ class GpuExecutable(Executable):
         try:
             runner = self._idle.pop()
         except IndexError:
-            runner = Runner(self._plan, self._device, self._functions, self._constants, self._host_functions, self._uses_graphs)
+            runner = Runner(
+                self._plan,
+                self._device,
+                self._functions,
+                self._constants,
+                self._host_functions,
+                self._uses_graphs,
+            )
         runner.queue.begin()
         try:
             yield runner
@@ -57,15 +70,26 @@ class GpuExecutable(Executable):
     def _run(self, values: Sequence[Any], events: list[Event] | None) -> list[Any]:
         device, shapes = self._device, self.signature.results
         named = list(zip(values, self.signature.parameters, strict=True))
-        resident = [device.resident(value, f"parameter {name}", shape) for value, (name, shape) in named]
+        resident = [
+            device.resident(value, f"parameter {name}", shape) for value, (name, shape) in named
+        ]
         stays = any(resident)
-        fresh = [device.allocate(shape.nbytes) if stays and n not in self._plan.donated else None for n, shape in enumerate(shapes)]
+        fresh = [
+            device.allocate(shape.nbytes) if stays and n not in self._plan.donated else None
+            for n, shape in enumerate(shapes)
+        ]
         with self._runner() as runner:
             arguments = []
-            for number, (memory, (value, (name, shape))) in enumerate(zip(resident, named, strict=True)):
+            for number, (memory, (value, (name, shape))) in enumerate(
+                zip(resident, named, strict=True)
+            ):
                 is_donated = number in self._plan.donated.values()
                 if memory is None or (is_donated and _overlaps(number, resident)):
-                    own = device.allocate(shape.nbytes) if is_donated else self._staged(runner, Space.ARGUMENT, number, shape.nbytes)
+                    own = (
+                        device.allocate(shape.nbytes)
+                        if is_donated
+                        else self._staged(runner, Space.ARGUMENT, number, shape.nbytes)
+                    )
                     if memory is None:
                         runner.queue.upload(own, to_array(value, f"parameter {name}", shape))
                     else:
@@ -73,14 +97,19 @@ class GpuExecutable(Executable):
                     memory = own
                 arguments.append(memory)
             results = [
-                arguments[self._plan.donated[n]] if n in self._plan.donated else fresh[n] or self._staged(runner, Space.RESULT, n, shape.nbytes)
+                arguments[self._plan.donated[n]]
+                if n in self._plan.donated
+                else fresh[n] or self._staged(runner, Space.RESULT, n, shape.nbytes)
                 for n, shape in enumerate(shapes)
             ]
             runner.marks = None if events is None else []
             runner.run(arguments, results)
             if events is not None and runner.marks:
                 since = lambda mark: runner.queue.seconds_between(runner.marks[0][1], mark)  # type: ignore[index]  # noqa: E731
-                events += [Event(*step_name(step), since(start), since(end)) for step, start, end in runner.marks]
+                events += [
+                    Event(*step_name(step), since(start), since(end))
+                    for step, start, end in runner.marks
+                ]
             if stays:
                 return list(map(device.as_array, results, shapes))
             require_memory(sum(shape.nbytes for shape in shapes))
@@ -100,7 +129,10 @@ class GpuExecutable(Executable):
         with self._runner() as runner:
             for target, array in zip(memory, arrays, strict=True):
                 runner.queue.upload(target, array)
-        placed = [self._device.as_array(x, shape) for x, (_, shape) in zip(memory, self.signature.parameters, strict=True)]
+        placed = [
+            self._device.as_array(x, shape)
+            for x, (_, shape) in zip(memory, self.signature.parameters, strict=True)
+        ]
 
         def call() -> None:
             self.run(placed)
@@ -117,4 +149,6 @@ class GpuExecutable(Executable):
 def _overlaps(number: int, memories: Sequence[Memory | None]) -> bool:
     own = memories[number]
     others = [x for n, x in enumerate(memories) if x and n != number]
-    return own is not None and any(x.address < own.address + own.nbytes and own.address < x.address + x.nbytes for x in others)
+    return own is not None and any(
+        x.address < own.address + own.nbytes and own.address < x.address + x.nbytes for x in others
+    )

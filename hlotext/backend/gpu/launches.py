@@ -58,11 +58,24 @@ class Launches:
         yield e
         used = {access.buffer for access in e.accesses}
         buffers = [x for x in (*kernel.inputs, *kernel.outputs, *self.scratch) if x in used]
-        parameters = ", ".join([*map(self._parameter, buffers), *(f"s64 {name}" for name in numbers)])
+        parameters = ", ".join(
+            [*map(self._parameter, buffers), *(f"s64 {name}" for name in numbers)]
+        )
         name = kernel.name + f"_{len(self.all)}" * bool(self.all)
         head = f'extern "C" __global__ void __launch_bounds__({threads}) {name}({parameters})'
         source = f"// {about}; {blocks} x {threads} threads\n{head} {{\n{e.code.text()}\n}}\n"
-        self.all.append(Launch(name, blocks, threads, tuple(buffers), source, e.code.synchronises, e.accesses, (0,) * len(numbers)))
+        self.all.append(
+            Launch(
+                name,
+                blocks,
+                threads,
+                tuple(buffers),
+                source,
+                e.code.synchronises,
+                e.accesses,
+                (0,) * len(numbers),
+            )
+        )
 
     def take_last(self) -> Launch:
         """For a function that is launched several times, or with numbers."""
@@ -83,8 +96,12 @@ def _is_small(kernel: Kernel) -> bool:
     sizes = [x.size for x in (*kernel.inputs, *kernel.outputs)] + [nest.points for nest in nests]
     sizes += [2**30] * (len(nests) < len(kernel.stages) and max(sizes) > 2**15)
     indexes = [load.index for stage in kernel.stages for load in stage_loads(stage)]
-    return max(sizes) < 2**30 and all(map(fits_32_bits, indexes + [i for n in nests for i in n.indexes()]))
+    return max(sizes) < 2**30 and all(
+        map(fits_32_bits, indexes + [i for n in nests for i in n.indexes()])
+    )
 
 
 def global_thread(e: Evaluator, threads: int) -> str:
-    return e.code.let(e.index_type, f"{e.index_type}(blockIdx.x) * {threads} + threadIdx.x", "thread")
+    return e.code.let(
+        e.index_type, f"{e.index_type}(blockIdx.x) * {threads} + threadIdx.x", "thread"
+    )

@@ -60,14 +60,21 @@ def _emit_teams(launches: Launches, nest: Nest, along_rows: bool, may_split: boo
     if along_rows:
         packs = 1, pack_size(nest, nest.reduced, WARP)
         steps, results = volume(nest.reduced) // packs[1], volume(nest.axes)
-        size = min(BLOCK, max(power_of_two_above(steps // _LEAST_STEPS), min(WARP, power_of_two_above(steps))))
+        size = min(
+            BLOCK,
+            max(power_of_two_above(steps // _LEAST_STEPS), min(WARP, power_of_two_above(steps))),
+        )
     else:
         packs = pack_size(nest, nest.axes, WARP), 1
         steps, results = volume(nest.reduced), volume(nest.axes) // packs[0]
         size = BLOCK // min(WARP, power_of_two_above(results))
     teams = BLOCK // size
     blocks = ceil_div(results, teams)
-    parts = min(ceil_div(_FULL_BLOCKS, blocks), steps // (size * 2 * _LEAST_STEPS)) if may_split and blocks < MULTIPROCESSORS * 2 else 1
+    parts = (
+        min(ceil_div(_FULL_BLOCKS, blocks), steps // (size * 2 * _LEAST_STEPS))
+        if may_split and blocks < MULTIPROCESSORS * 2
+        else 1
+    )
     part = Axis("part", max(parts, 1))
     partials = Partials(nest, part, "partial") if parts > 1 else None
     for buffer in partials.buffers if partials else ():

@@ -27,7 +27,9 @@ class Compiled(NamedTuple):
 def _candidates(major: int | None) -> Iterator[str]:
     for version in [major] if major else [13, 12]:
         name = f"libnvrtc.so.{version}"
-        yield from (str(path) for folder in sys.path for path in Path(folder).glob(f"nvidia/*/lib/{name}"))
+        yield from (
+            str(path) for folder in sys.path for path in Path(folder).glob(f"nvidia/*/lib/{name}")
+        )
         yield from (name, f"/usr/local/cuda/lib64/{name}")
 
 
@@ -40,7 +42,9 @@ def _library(major: int | None) -> ctypes.CDLL:
             return ctypes.CDLL(path)
         except OSError:
             continue
-    raise HloError(f"NVRTC, the CUDA compiler, is not installed; run: pip install 'hlotext[cuda{major or 13}]'")
+    raise HloError(
+        f"NVRTC, the CUDA compiler, is not installed; run: pip install 'hlotext[cuda{major or 13}]'"
+    )
 
 
 def version(major: int | None = None) -> tuple[int, int]:
@@ -63,11 +67,17 @@ def compile_cuda(source: str, architecture: str, major: int | None = None) -> Co
     options = [option.encode() for option in (f"--gpu-architecture={architecture}", *_OPTIONS)]
     library.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"module.cu", 0, None, None)
     try:
-        status = library.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
+        status = library.nvrtcCompileProgram(
+            program, len(options), (ctypes.c_char_p * len(options))(*options)
+        )
         log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
-            raise HloError(f"NVRTC {version(major)[0]} cannot compile for {architecture}:\n{log[:2000]}")
-        return Compiled(fetch("CUBIN") if architecture.startswith("sm_") else fetch("PTX").rstrip(b"\0"), log)
+            raise HloError(
+                f"NVRTC {version(major)[0]} cannot compile for {architecture}:\n{log[:2000]}"
+            )
+        return Compiled(
+            fetch("CUBIN") if architecture.startswith("sm_") else fetch("PTX").rstrip(b"\0"), log
+        )
     finally:
         library.nvrtcDestroyProgram(ctypes.byref(program))
 

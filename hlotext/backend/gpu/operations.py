@@ -7,7 +7,16 @@ from collections.abc import Sequence
 from hlotext.backend.gpu.cuda import C_TYPES, literal
 from hlotext.ir.dtypes import F32, DType
 
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^"}
+_INFIX = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "rem": "%",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+}
 _SHIFTS = {"shl": "<<", "shr": ">>"}
 _TESTS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _FUNCTIONS = {"abs": "fabs", "rem": "fmod", "round_even": "rint"}
@@ -23,7 +32,11 @@ def render(op: str, source: DType, result: DType, args: Sequence[str]) -> str:
     if op == "bitcast":
         return f"bit_cast<{type_}>({x})"
     if op == "convert" and source.is_float and result.is_integer:
-        limits = literal(result.min, result), literal(result.max, result), literal(float(result.max + 1), source)
+        limits = (
+            literal(result.min, result),
+            literal(result.max, result),
+            literal(float(result.max + 1), source),
+        )
         return f"saturate<{type_}>({x}, {', '.join(limits)})"
     if op == "convert":
         return f"{type_}({x})"
@@ -37,7 +50,9 @@ def _on_floats(op: str, dtype: DType, args: Sequence[str]) -> str:
         return f" {_INFIX[op]} ".join(args)
     if op == "neg":
         return f"-{args[0]}"
-    name = {"min": "minimum", "max": "maximum"}.get(op) or _FUNCTIONS.get(op, op) + "f" * (dtype is F32)
+    name = {"min": "minimum", "max": "maximum"}.get(op) or _FUNCTIONS.get(op, op) + "f" * (
+        dtype is F32
+    )
     return f"{name}({', '.join(args)})"
 
 

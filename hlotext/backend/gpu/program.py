@@ -29,11 +29,18 @@ class Traffic(NamedTuple):
 
 
 class Program:
-    def __init__(self, module: Module, donated: Sequence[Alias] = (), has_cublas_for: frozenset[str] | None = None) -> None:
+    def __init__(
+        self,
+        module: Module,
+        donated: Sequence[Alias] = (),
+        has_cublas_for: frozenset[str] | None = None,
+    ) -> None:
         self._routines: dict[Hashable, Kernels] = {}
         self._library_types = has_cublas_for
         self.plan = make_plan(module, self._routine_for, ALIGNMENT, donated)
-        self.functions: list[Launch] = [x for r in self._routines.values() for x in r.launches.all if x.source]
+        self.functions: list[Launch] = [
+            x for r in self._routines.values() for x in r.launches.all if x.source
+        ]
 
     def _routine_for(self, instruction: Instruction) -> Kernels | Gemm:
         gemm = as_gemm(instruction)
@@ -41,7 +48,9 @@ class Program:
             return gemm
         key = structure_of(instruction)
         if key not in self._routines:
-            self._routines[key] = Kernels(lower(instruction, kernel_name(instruction, len(self._routines))))
+            self._routines[key] = Kernels(
+                lower(instruction, kernel_name(instruction, len(self._routines)))
+            )
         return self._routines[key]
 
     def source(self) -> str:
@@ -57,8 +66,16 @@ def _traffic(steps: list[Step], runs: int) -> Iterator[Traffic]:
     for step in steps:
         if isinstance(step, Run) and isinstance(step.routine, Kernels):
             for launch in (x for x in step.routine.launches.all if x.blocks):
-                is_coalesced = all(x.is_coalesced or x.buffer.nbytes <= _CACHED_BYTES for x in launch.accesses)
-                yield Traffic(launch.name, runs, sum(x.nbytes for x in launch.accesses), launch.blocks, is_coalesced)
+                is_coalesced = all(
+                    x.is_coalesced or x.buffer.nbytes <= _CACHED_BYTES for x in launch.accesses
+                )
+                yield Traffic(
+                    launch.name,
+                    runs,
+                    sum(x.nbytes for x in launch.accesses),
+                    launch.blocks,
+                    is_coalesced,
+                )
         elif not blocks_of(step):
             name = "copy" if isinstance(step, Copy) else step.instruction.opcode
             yield Traffic(name, runs, sum(x.nbytes for group in arrays_of(step) for x in group))

@@ -55,14 +55,20 @@ def emit_result(
             e.store_all(nest.stores)
         return
     totals = [
-        [[code.variable(C_TYPES[x.dtype], "0", "total") for _ in range(packs[0])] for x in r.init] if r.kind is None
-        else [[code.variable(C_TYPES[x.dtype], e.value(x), "total") for _ in range(packs[0])] for x in r.init]
+        [[code.variable(C_TYPES[x.dtype], "0", "total") for _ in range(packs[0])] for x in r.init]
+        if r.kind is None
+        else [
+            [code.variable(C_TYPES[x.dtype], e.value(x), "total") for _ in range(packs[0])]
+            for x in r.init
+        ]
         for r in nest.reductions
     ]
     with code.when(is_active), e.scope():
         _start_ordered(e, nest, totals)
         first = f"{team.part} * {team.size} + {team.rank}" if team.parts > 1 else team.rank
-        with code.loop(e.index_type, first, volume(nest.reduced) // packs[1], team.size * team.parts, "step") as step:
+        with code.loop(
+            e.index_type, first, volume(nest.reduced) // packs[1], team.size * team.parts, "step"
+        ) as step:
             e.bind_axes(nest.reduced, step, packs[1])
             if team.size > 1 and team.spacing == 1:
                 e.lane_axis = nest.reduced[-1]
@@ -93,12 +99,18 @@ def _accumulate(e: Evaluator, reduction: Reduction, totals: list[list[str]], poi
         op, operands = ("fma", first.args) if is_product else (reduction.kind, (first,))
         for point in range(points):
             total = totals[0][point % len(totals[0])]
-            e.code.do(f"{total} = {render(op, dtype, dtype, [*(e.value(x, point) for x in operands), total])}")
+            e.code.do(
+                f"{total} = {render(op, dtype, dtype, [*(e.value(x, point) for x in operands), total])}"
+            )
         return
     elements = [e.values(x) for x in reduction.inputs]
     with e.scope():
-        for variable, values in zip((*reduction.accumulators, *reduction.elements), totals + elements, strict=True):
-            e.bind(variable, [e.code.let(C_TYPES[variable.dtype], x, variable.name) for x in values])
+        for variable, values in zip(
+            (*reduction.accumulators, *reduction.elements), totals + elements, strict=True
+        ):
+            e.bind(
+                variable, [e.code.let(C_TYPES[variable.dtype], x, variable.name) for x in values]
+            )
         for values, combined in zip(totals, reduction.combined, strict=True):
             for point, total in enumerate(values):
                 e.code.do(f"{total} = {e.value(combined, point)}")

@@ -20,7 +20,14 @@ from hlotext.ir.patterns import accumulation_type
 from hlotext.passes.expand.products import as_matrix, has_library_types
 from hlotext.passes.fusion import roles
 
-DATA_TYPES = {dtypes.F32: 0, dtypes.F64: 1, dtypes.F16: 2, dtypes.C64: 4, dtypes.C128: 5, dtypes.BF16: 14}
+DATA_TYPES = {
+    dtypes.F32: 0,
+    dtypes.F64: 1,
+    dtypes.F16: 2,
+    dtypes.C64: 4,
+    dtypes.C128: 5,
+    dtypes.BF16: 14,
+}
 """cudaDataType_t."""
 COMPUTE_32F, COMPUTE_64F, COMPUTE_TF32 = 68, 70, 77
 
@@ -106,7 +113,11 @@ class Gemm(NamedTuple):
 
 def as_gemm(dot: Instruction) -> Gemm | None:
     op = dot.op
-    if not isinstance(op, ops.Dot) or not roles.is_matrix_product(dot) or not has_library_types(dot):
+    if (
+        not isinstance(op, ops.Dot)
+        or not roles.is_matrix_product(dot)
+        or not has_library_types(dot)
+    ):
         return None
     (lhs, rhs), (batch, m, n, k) = dot.operands, roles.dot_sizes(dot)
     left = as_matrix(lhs.dims, op.lhs_batch_dims, op.lhs_contracting_dims)
@@ -116,7 +127,11 @@ def as_gemm(dot: Instruction) -> Gemm | None:
     a = Operand(int(right.free != 1), max(right.free, right.summed), right.batch, rhs.dtype)
     b = Operand(int(left.summed != 1), max(left.free, left.summed), left.batch, lhs.dtype)
     scalar = accumulation_type(dot)
-    is_exact = "highest" in map(str.lower, op.operand_precision) or op.algorithm not in (None, "unset", "dot_tf32_tf32_f32")
+    is_exact = "highest" in map(str.lower, op.operand_precision) or op.algorithm not in (
+        None,
+        "unset",
+        "dot_tf32_tf32_f32",
+    )
     quick = COMPUTE_TF32 if lhs.dtype is dtypes.F32 and not is_exact else COMPUTE_32F
     compute = COMPUTE_64F if scalar.component is dtypes.F64 else quick
     return Gemm(n, m, k, batch, a, b, Operand(0, n, m * n, dot.dtype), compute, scalar)

@@ -24,7 +24,9 @@ def emit_rows(launches: Launches, kernel: Kernel) -> None:
     row = index.flatten([axis.index for axis in rows], [axis.extent for axis in rows])
     nests = [_without_rows(stage, rows) for stage in kernel.stages if isinstance(stage, Nest)]
     nests, locals_ = _with_inputs_kept(nests, kernel, row)
-    size = min(max(power_of_two_above(max(n.points for n in nests) // _POINTS_PER_THREAD), WARP), BLOCK)
+    size = min(
+        max(power_of_two_above(max(n.points for n in nests) // _POINTS_PER_THREAD), WARP), BLOCK
+    )
     row_bytes = sum(buffer.nbytes // count + 16 for buffer in locals_)
     most = min(BLOCK // size, _SHARED_BYTES // max(row_bytes, 1), count // MULTIPROCESSORS)
     teams = max(n for n in range(1, max(most, 1) + 1) if count % n == 0)
@@ -32,11 +34,15 @@ def emit_rows(launches: Launches, kernel: Kernel) -> None:
         code = e.code
         team = code.let("int", f"threadIdx.x / {size}", "team")
         rank = code.let("int", f"threadIdx.x % {size}", "rank")
-        e.bind_axes(rows, code.let(e.index_type, f"{e.index_type}(blockIdx.x) * {teams} + {team}", "row"))
+        e.bind_axes(
+            rows, code.let(e.index_type, f"{e.index_type}(blockIdx.x) * {teams} + {team}", "row")
+        )
         for buffer in locals_:
             share = buffer.size // count
             memory = code.shared(buffer.dtype, share * teams, buffer.name)
-            pointer = code.variable(f"{C_TYPES[buffer.dtype]}* const", f"{memory} + {team} * {share}", "own")
+            pointer = code.variable(
+                f"{C_TYPES[buffer.dtype]}* const", f"{memory} + {team} * {share}", "own"
+            )
             e.windows[buffer] = Window(pointer, row * share, share)
         for nest in nests:
             _emit_stage(e, nest, Team(size, rank, 1, size * teams))
@@ -48,22 +54,35 @@ def _without_rows(nest: Nest, rows: tuple[Axis, ...]) -> Nest:
     return replace(nest, axes=tuple(axis for axis in nest.axes if axis not in rows))
 
 
-def _with_inputs_kept(nests: list[Nest], kernel: Kernel, row: Index) -> tuple[list[Nest], list[Buffer]]:
+def _with_inputs_kept(
+    nests: list[Nest], kernel: Kernel, row: Index
+) -> tuple[list[Nest], list[Buffer]]:
     """An input whose row is read several times is fetched once, where there is room for it."""
     count, locals_ = volume(kernel.rows), list(kernel.locals)
     loads: dict[Buffer, list[Load]] = collections.defaultdict(list)
     for load in (load for nest in nests for load in dict.fromkeys(nest.loads())):
         loads[load.buffer].append(load)
     for buffer, found in loads.items() if count > 1 else ():
-        share, room = buffer.size // count, _SHARED_BYTES - sum(x.nbytes // count + 16 for x in locals_)
+        share, room = (
+            buffer.size // count,
+            _SHARED_BYTES - sum(x.nbytes // count + 16 for x in locals_),
+        )
         places = [load.index - row * share for load in found]
         is_own = buffer.size % count == 0 and all(at.low >= 0 and at.high < share for at in places)
-        if buffer.role is Role.INPUT and len(found) > 1 and is_own and 1 < share <= room // buffer.dtype.nbytes:
+        if (
+            buffer.role is Role.INPUT
+            and len(found) > 1
+            and is_own
+            and 1 < share <= room // buffer.dtype.nbytes
+        ):
             locals_.append(kept := replace(buffer, name=f"kept_{buffer.name}", role=Role.LOCAL))
             change = Substitution({}, buffers={buffer: kept})
             axis = Axis("i", share)
             at = row * share + axis.index
-            nests = [Nest((axis,), (Store(kept, at, Load(buffer, at)),)), *(n.substitute(change, n.axes, n.reduced) for n in nests)]
+            nests = [
+                Nest((axis,), (Store(kept, at, Load(buffer, at)),)),
+                *(n.substitute(change, n.axes, n.reduced) for n in nests),
+            ]
     return nests, locals_
 
 

@@ -81,7 +81,9 @@ class Runner:
     def _block(self, steps: list[Step]) -> None:
         if id(steps) not in self._blocks:
             runs = itertools.groupby(steps, lambda step: _graph_size(step) is None)
-            self._blocks[id(steps)] = [x for alone, run in runs for x in (run if alone else [Segment(list(run))])]
+            self._blocks[id(steps)] = [
+                x for alone, run in runs for x in (run if alone else [Segment(list(run))])
+            ]
         for part in self._blocks[id(steps)] if self.marks is None else steps:
             if isinstance(part, Segment):
                 self._segment(part)
@@ -89,7 +91,13 @@ class Runner:
                 self._loop(part)
             elif isinstance(part, Branch):
                 value = self._read(part.selector)
-                self._block(part.branches[int(not value) if part.selector.nbytes == 1 else min(value, len(part.branches) - 1)])
+                self._block(
+                    part.branches[
+                        int(not value)
+                        if part.selector.nbytes == 1
+                        else min(value, len(part.branches) - 1)
+                    ]
+                )
             else:
                 start = None if self.marks is None else self.queue.mark()
                 self._step(0, part)
@@ -120,7 +128,9 @@ class Runner:
                 del self._graphs[next(iter(self._graphs))]
             self._graphs[key] = None
             return
-        replay = self._graphs.pop(key) or self.queue.capture(functools.partial(self._issue, segment))
+        replay = self._graphs.pop(key) or self.queue.capture(
+            functools.partial(self._issue, segment)
+        )
         self._graphs[key] = replay
         replay()
 
@@ -148,13 +158,27 @@ class Runner:
             pairs = zip(kernel.inputs + kernel.outputs, [*step.inputs, *step.outputs], strict=True)
             memory = {buffer: self._memory(array) for buffer, array in pairs if array}
             if step.scratch:
-                memory |= {b: self._memory(step.scratch).part(at, b.nbytes) for b, at in launches.scratch.items()}
+                memory |= {
+                    b: self._memory(step.scratch).part(at, b.nbytes)
+                    for b, at in launches.scratch.items()
+                }
             for launch in (x for x in launches.all if x.blocks):
-                self.queue.launch(stream, self._functions[launch.name], launch, [memory[b] for b in launch.buffers])
+                self.queue.launch(
+                    stream,
+                    self._functions[launch.name],
+                    launch,
+                    [memory[b] for b in launch.buffers],
+                )
 
     def _host_call(self, call: HostCall) -> None:
-        if isinstance(call.instruction.op, ops.Fft) and call.inputs[0].nbytes and call.outputs[0].nbytes:
-            self.queue.fft(call.instruction, self._memory(call.outputs[0]), self._memory(call.inputs[0]))
+        if (
+            isinstance(call.instruction.op, ops.Fft)
+            and call.inputs[0].nbytes
+            and call.outputs[0].nbytes
+        ):
+            self.queue.fft(
+                call.instruction, self._memory(call.outputs[0]), self._memory(call.inputs[0])
+            )
             return
         arrays = [np.zeros(shape.dims, shape.dtype.numpy) for shape in call.shapes]
         arguments, results = arrays[: len(call.inputs)], arrays[len(call.inputs) :]

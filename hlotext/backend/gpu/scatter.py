@@ -15,13 +15,18 @@ def emit_scatter(launches: Launches, scatter: Scatter) -> None:
     in_turn: tuple[Axis, ...] = ()
     if not scatter.unique and len(scatter.targets) > 1:
         # No atomic covers several arrays, so one thread takes all the updates that may meet.
-        spread, in_turn = (scatter.window, scatter.axes) if scatter.corner is not None else ((), spread)
+        spread, in_turn = (
+            (scatter.window, scatter.axes) if scatter.corner is not None else ((), spread)
+        )
     count = volume(spread)
     with launches.function("scatter", ceil_div(count, BLOCK), BLOCK) as e:
         code, thread = e.code, global_thread(e, BLOCK)
         e.bind_axes(spread, thread)
         e.lane_axis = spread[-1] if spread else None
-        with code.when(f"{thread} < {count}"), code.loop(e.index_type, "0", volume(in_turn), 1, "turn") as turn:
+        with (
+            code.when(f"{thread} < {count}"),
+            code.loop(e.index_type, "0", volume(in_turn), 1, "turn") as turn,
+        ):
             e.bind_axes(in_turn, turn)
             with code.when(e.value(scatter.guard)):
                 if scatter.unique or in_turn:
@@ -39,20 +44,30 @@ def _atomically(e: Evaluator, current: Expr, store: Store) -> None:
             e.values(node)
     e.note(store.buffer, store.index)
     type_, word = C_TYPES[dtype], "u64" if dtype.bits == 64 else "u32"
-    address = code.variable(f"{type_}* const", "&" + e.element(store.buffer, store.index), "address")
+    address = code.variable(
+        f"{type_}* const", "&" + e.element(store.buffer, store.index), "address"
+    )
     addends = [x for x in value.args if current not in x.depends]
     if dtype.bits >= 32 and any(x is current for x in value.args[is_op(value, "fma") * 2 :]):
         cast = type_ if dtype.is_float else word
         if len(addends) == len(value.args) - 1 and (is_op(value, "add") or is_op(value, "fma")):
-            code.do(f"atomicAdd(({cast}*){address}, {' * '.join(f'{cast}({e.value(x)})' for x in addends)})")
+            code.do(
+                f"atomicAdd(({cast}*){address}, {' * '.join(f'{cast}({e.value(x)})' for x in addends)})"
+            )
             return
     shift = code.let("int", f"(u64){address} % 4 * 8" if dtype.bits < 32 else "0", "shift")
     place = code.variable(f"{word}* const", f"({word}*)((u8*){address} - {shift} / 8)", "word")
     seen, bits = code.variable(word, "0", "seen"), f"u{dtype.bits}"
     with code.block("while (true)"):
-        e.bind(current, [code.let(type_, f"bit_cast<{type_}>({bits}({seen} >> {shift}))", "current")])
+        e.bind(
+            current, [code.let(type_, f"bit_cast<{type_}>({bits}({seen} >> {shift}))", "current")]
+        )
         others = f"{seen} & ~({word}({bits}(-1)) << {shift})"
-        new = code.let(word, f"({others}) | {word}(bit_cast<{bits}>({type_}({e.value(value)}))) << {shift}", "new")
+        new = code.let(
+            word,
+            f"({others}) | {word}(bit_cast<{bits}>({type_}({e.value(value)}))) << {shift}",
+            "new",
+        )
         found = code.let(word, f"atomicCAS({place}, {seen}, {new})", "found")
         code.do(f"if ({found} == {seen}) break")
         code.do(f"{seen} = {found}")

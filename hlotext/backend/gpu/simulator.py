@@ -39,11 +39,15 @@ class SimulatedDevice:
 
     def load(self, source: str, functions: Sequence[Launch]) -> dict[str, Any]:
         library = simulator_build.build_kernels(source, functions, self.is_checked)
-        return {x.name: (library[f"call_{x.name}"], library.simulator_shared_edge) for x in functions}
+        return {
+            x.name: (library[f"call_{x.name}"], library.simulator_shared_edge) for x in functions
+        }
 
     def allocate(self, nbytes: int) -> Memory:
         require_memory(nbytes)
-        block = np.full(nbytes + 2 * ALIGNMENT, 0xFF, np.uint8)  # A GPU's memory is not clean either.
+        block = np.full(
+            nbytes + 2 * ALIGNMENT, 0xFF, np.uint8
+        )  # A GPU's memory is not clean either.
         return Memory(block.ctypes.data + -block.ctypes.data % ALIGNMENT, nbytes, block)
 
     def new_queue(self) -> SimulatedQueue:
@@ -83,7 +87,9 @@ class SimulatedQueue:
 
     def end(self) -> None:
         assert self._recording is None, "a capture may not wait for the host"
-        while ready := [s for s, queue in enumerate(self._waiting) if queue and self._may_start(queue[0])]:
+        while ready := [
+            s for s, queue in enumerate(self._waiting) if queue and self._may_start(queue[0])
+        ]:
             work = self._waiting[ready[-1]].popleft()
             self._done[ready[-1]] += 1
             if callable(work):
@@ -123,11 +129,17 @@ class SimulatedQueue:
     def _launch(self, function: Any, launch: Launch, buffers: Sequence[Memory]) -> None:
         values = np.array([*(x.address for x in buffers), *launch.numbers], np.int64)
         spans = np.array([x[:2] for x in buffers], np.int64)
-        tables = values.ctypes.data_as(ctypes.c_void_p), spans.ctypes.data_as(ctypes.c_void_p), len(buffers)
+        tables = (
+            values.ctypes.data_as(ctypes.c_void_p),
+            spans.ctypes.data_as(ctypes.c_void_p),
+            len(buffers),
+        )
         needs_fibers = launch.synchronises or self._is_checked
         with _ONE_LAUNCH_AT_A_TIME:
             run = simulator_build.scheduler().simulator_launch
-            problem = run(function[0], *tables, launch.blocks, launch.threads, function[1], needs_fibers)
+            problem = run(
+                function[0], *tables, launch.blocks, launch.threads, function[1], needs_fibers
+            )
         if problem:
             raise HloError(f"gpu-sim found a fault in {launch.name}: {problem.decode()}")
 
@@ -138,7 +150,9 @@ class SimulatedQueue:
         assert isinstance(instruction.op, ops.Fft)
         x = np.empty(instruction.operands[0].dims, instruction.operands[0].dtype.numpy)
         self.download(x, source)
-        self.upload(target, np.ascontiguousarray(fft_function(instruction.op, instruction.array)([x])[0]))
+        self.upload(
+            target, np.ascontiguousarray(fft_function(instruction.op, instruction.array)([x])[0])
+        )
 
     def mark(self) -> float:
         self.end()
@@ -152,7 +166,9 @@ def _gemm(flip_a: int, flip_b: int, m: int, n: int, k: int, alpha: Any, *rest: A
     """A model of cublasGemmStridedBatchedEx, on its raw arguments."""
     (*a,), (*b,), beta, (*c,), batch = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13]
 
-    def matrices(rows: int, columns: int, address: int, code: int, leading: int, stride: int) -> Array:
+    def matrices(
+        rows: int, columns: int, address: int, code: int, leading: int, stride: int
+    ) -> Array:
         if leading < rows:
             raise HloError("cuBLAS would refuse this product: a leading dimension is too small")
         dtype, count = _TYPES[code], (batch - 1) * stride + (columns - 1) * leading + rows

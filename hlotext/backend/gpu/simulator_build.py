@@ -15,7 +15,14 @@ from hlotext.backend import cache
 from hlotext.backend.gpu.launches import Launch
 from hlotext.ir.errors import HloError
 
-_FLAGS = ("-std=c++17", "-fPIC", "-w", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-exceptions")
+_FLAGS = (
+    "-std=c++17",
+    "-fPIC",
+    "-w",
+    "-fno-strict-aliasing",
+    "-ffp-contract=off",
+    "-fno-exceptions",
+)
 _CHECKED = ("-O0", "-fsanitize=thread,bounds-strict,alignment")
 
 
@@ -33,7 +40,9 @@ def _library(source: str, flags: Sequence[str], mode: int = ctypes.RTLD_LOCAL) -
             _run_compiler(["-shared", f"{path}.o", "-o", str(path)], "")
             return path.read_bytes()
 
-        path.write_bytes(cache.cached(cache.key_of(source, platform.machine(), *_FLAGS, *flags), build))
+        path.write_bytes(
+            cache.cached(cache.key_of(source, platform.machine(), *_FLAGS, *flags), build)
+        )
         return ctypes.CDLL(str(path), mode)
 
 
@@ -60,6 +69,13 @@ def build_kernels(source: str, functions: Sequence[Launch], is_checked: bool) ->
     for launch in functions:
         count = len(launch.buffers) + len(launch.numbers)
         arguments = ", ".join(f"Any{{values[{number}]}}" for number in range(count))
-        callers.append(f'extern "C" UNCHECKED void call_{launch.name}(void** values) {{ {launch.name}({arguments}); }}')
-    any_type = "struct Any { void* p; template <typename T> UNCHECKED operator T() { return (T)p; } };"
-    return _library("\n".join([_text_of("simulator.h"), source, any_type, *callers]), _CHECKED if is_checked else ["-O1"])
+        callers.append(
+            f'extern "C" UNCHECKED void call_{launch.name}(void** values) {{ {launch.name}({arguments}); }}'
+        )
+    any_type = (
+        "struct Any { void* p; template <typename T> UNCHECKED operator T() { return (T)p; } };"
+    )
+    return _library(
+        "\n".join([_text_of("simulator.h"), source, any_type, *callers]),
+        _CHECKED if is_checked else ["-O1"],
+    )

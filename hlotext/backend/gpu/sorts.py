@@ -11,7 +11,14 @@ from dataclasses import replace
 
 from hlotext.backend.gpu.cuda import C_TYPES
 from hlotext.backend.gpu.evaluator import Evaluator
-from hlotext.backend.gpu.launches import BLOCK, Launch, Launches, ceil_div, global_thread, power_of_two_above
+from hlotext.backend.gpu.launches import (
+    BLOCK,
+    Launch,
+    Launches,
+    ceil_div,
+    global_thread,
+    power_of_two_above,
+)
 from hlotext.backend.kernel.program import Buffer, Role, Sort
 from hlotext.ir.dtypes import S32, S64
 
@@ -41,7 +48,9 @@ class SortEmitter:
         size = 2 * self._tile
         while size <= self._padded:
             distances = [size >> n for n in range(1, (size // self._tile).bit_length())]
-            launches.all += [replace(wide, numbers=(d, size - 1 if 2 * d == size else d)) for d in distances]
+            launches.all += [
+                replace(wide, numbers=(d, size - 1 if 2 * d == size else d)) for d in distances
+            ]
             launches.all += [merge] * (size < self._padded)
             size *= 2
         self._emit_tiles("last merge", False, True)
@@ -72,7 +81,13 @@ class SortEmitter:
             def fetch(slot: str) -> None:
                 own = f"(({first} + {slot}) % {self._padded})"
                 e.bind_axis(sort.right, own)
-                item = self._stored(e) if not is_first else e.value(sort.moves[0].value) if sort.is_plain else own
+                item = (
+                    self._stored(e)
+                    if not is_first
+                    else e.value(sort.moves[0].value)
+                    if sort.is_plain
+                    else own
+                )
                 code.do(f"{tile}[{slot}] = {item}")
 
             def put(slot: str) -> None:
@@ -91,22 +106,31 @@ class SortEmitter:
 
     def _network(self, e: Evaluator, tile: str, first: str, is_first: bool) -> None:
         code, largest = e.code, min(self._padded, self._tile)
-        with code.block(f"for (int size = {2 if is_first else largest}; size <= {largest}; size *= 2)"):  # noqa: SIM117
-            with code.block("for (int distance = size / 2; distance; distance /= 2)"):
-                flip = "2 * distance == size ? size - 1 : distance" if is_first else "distance"
-                with code.loop("int", "threadIdx.x", self._tile // 2, BLOCK, "pair") as pair:
-                    low = code.let("int", f"2 * {pair} - ({pair} & (distance - 1))", "low")
-                    high = code.let("int", f"{low} ^ ({flip})", "high")
-                    self._exchange(e, f"({first} + {high})", f"{tile}[{low}]", f"{tile}[{high}]")
-                code.barrier()
+        with (
+            code.block(
+                f"for (int size = {2 if is_first else largest}; size <= {largest}; size *= 2)"
+            ),
+            code.block("for (int distance = size / 2; distance; distance /= 2)"),
+        ):
+            flip = "2 * distance == size ? size - 1 : distance" if is_first else "distance"
+            with code.loop("int", "threadIdx.x", self._tile // 2, BLOCK, "pair") as pair:
+                low = code.let("int", f"2 * {pair} - ({pair} & (distance - 1))", "low")
+                high = code.let("int", f"{low} ^ ({flip})", "high")
+                self._exchange(e, f"({first} + {high})", f"{tile}[{low}]", f"{tile}[{high}]")
+            code.barrier()
 
     def _emit_wide_exchange(self) -> Launch:
-        with self._launches.function("wide exchange", ceil_div(self._total // 2, BLOCK), BLOCK, "distance", "flip") as e:
+        with self._launches.function(
+            "wide exchange", ceil_div(self._total // 2, BLOCK), BLOCK, "distance", "flip"
+        ) as e:
             pair = global_thread(e, BLOCK)
             low = e.code.let(e.index_type, f"2 * {pair} - ({pair} & (distance - 1))", "low")
             high = e.code.let(e.index_type, f"{low} ^ flip", "high")
             e.note(self._items, self._sort.row.index * self._length + self._sort.left.index)
-            places = [f"items[{x} / {self._padded} * {self._length} + {x} % {self._padded}]" for x in (low, high)]
+            places = [
+                f"items[{x} / {self._padded} * {self._length} + {x} % {self._padded}]"
+                for x in (low, high)
+            ]
             self._exchange(e, high, *places)
         return self._launches.take_last()
 
@@ -122,6 +146,10 @@ class SortEmitter:
                     e.bind_axis(sort.right, right)
                     answers.append(e.value(sort.less))
             # The index breaks a tie, which makes the sort stable.
-            with code.when(f"{answers[0]} == {answers[1]} ? {b} < {a} : {answers[0]}" if answers else f"{b} < {a}"):
+            with code.when(
+                f"{answers[0]} == {answers[1]} ? {b} < {a} : {answers[0]}"
+                if answers
+                else f"{b} < {a}"
+            ):
                 code.do(f"{low} = {b}")
                 code.do(f"{high} = {a}")

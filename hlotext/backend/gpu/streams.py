@@ -52,10 +52,16 @@ def _one_window(steps: Sequence[Step]) -> Iterator[Wait | Queued]:
         stream_of.append(stream)
         queue.append(Queued(stream, step))
     others = sorted(set(stream_of) - {0})
-    yield from (*(Wait(stream, 0) for stream in others), *queue, *(Wait(0, stream) for stream in others))
+    yield from (
+        *(Wait(stream, 0) for stream in others),
+        *queue,
+        *(Wait(0, stream) for stream in others),
+    )
 
 
-def _conflict(first: tuple[list[Stored], list[Stored]], second: tuple[list[Stored], list[Stored]]) -> bool:
+def _conflict(
+    first: tuple[list[Stored], list[Stored]], second: tuple[list[Stored], list[Stored]]
+) -> bool:
     pairs = ((first[1], second[0] + second[1]), (first[0], second[1]))
     return any(_overlap(a, b) for left, right in pairs for a in left for b in right)
 

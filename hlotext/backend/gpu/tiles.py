@@ -23,7 +23,9 @@ def transposed_loads(nest: Nest) -> tuple[Axis, list[Load]] | None:
     """Loads that are contiguous along another axis than the stores are, and that axis."""
     if nest.reductions or len(nest.axes) < 2 or nest.axes[-1].extent < SHORTEST_SIDE:
         return None
-    far = [x for x in nest.loads() if x.guard is None and abs(x.index.stride(nest.axes[-1]) or 0) > 2]
+    far = [
+        x for x in nest.loads() if x.guard is None and abs(x.index.stride(nest.axes[-1]) or 0) > 2
+    ]
     for axis in nest.axes[:-1]:
         loads = [x for x in far if x.index.stride(axis) == 1 and not x.index.data()]
         if loads and axis.extent >= SHORTEST_SIDE:
@@ -37,7 +39,10 @@ def _corner(e: Evaluator, outer: Sequence[Axis], extents: tuple[int, int], side:
     block = f"{e.index_type}(blockIdx.x)"
     e.bind_axes(outer, e.code.let(e.index_type, f"{block} / {down * across}", "outer"))
     texts = f"{block} / {across} % {down} * {side}", f"{block} % {across} * {side}"
-    return [e.code.let(e.index_type, text, hint) for text, hint in zip(texts, ("top", "left"), strict=True)]
+    return [
+        e.code.let(e.index_type, text, hint)
+        for text, hint in zip(texts, ("top", "left"), strict=True)
+    ]
 
 
 def _inside(place: str, extent: int, side: int) -> str | None:
@@ -50,18 +55,28 @@ def emit_transpose(launches: Launches, nest: Nest, along: Axis, loads: list[Load
     blocks = volume(outer) * ceil_div(along.extent, WARP) * ceil_div(last.extent, WARP)
     with launches.function("tiled transpose", blocks, BLOCK) as e:
         code = e.code
-        corner = dict(zip((along, last), _corner(e, outer, (along.extent, last.extent), WARP), strict=True))
+        corner = dict(
+            zip((along, last), _corner(e, outer, (along.extent, last.extent), WARP), strict=True)
+        )
         # The odd row length keeps the lanes that read a column in different banks.
         tiles = {load: code.shared(load.dtype, WARP * (WARP + 1), "tile") for load in loads}
         lane = code.let("int", f"threadIdx.x % {WARP}", "lane")
         for lanes, lines in ((along, last), (last, along)):
-            with code.loop("int", f"threadIdx.x / {WARP}", WARP, BLOCK // WARP, "line") as line, e.scope():
+            with (
+                code.loop("int", f"threadIdx.x / {WARP}", WARP, BLOCK // WARP, "line") as line,
+                e.scope(),
+            ):
                 within, e.lane_axis = {lanes: lane, lines: line}, lanes
-                places = {a: code.let(e.index_type, f"{corner[a]} + {at}", a.name) for a, at in within.items()}
+                places = {
+                    a: code.let(e.index_type, f"{corner[a]} + {at}", a.name)
+                    for a, at in within.items()
+                }
                 cell = f"{within[last]} * {WARP + 1} + {within[along]}"
                 for axis, place in places.items():
                     e.bind_axis(axis, place)
-                with code.when(*(_inside(place, axis.extent, WARP) for axis, place in places.items())):
+                with code.when(
+                    *(_inside(place, axis.extent, WARP) for axis, place in places.items())
+                ):
                     for load, tile in tiles.items():
                         if lanes is along:
                             code.do(f"{tile}[{cell}] = {e.value(load)}")
@@ -87,15 +102,31 @@ def emit_product(launches: Launches, product: Product) -> None:
             _fill(e, tiles[0], product.left, (product.rows, top), (nest.reduced, depth))
             _fill(e, tiles[1], product.right, (product.columns, left), (nest.reduced, depth))
             code.barrier()
-            with code.loop("int", "0", _DEPTH, 1, "k") as k, code.loop("int", "0", _EACH, 1, "m") as m:  # noqa: SIM117
+            with (
+                code.loop("int", "0", _DEPTH, 1, "k") as k,
+                code.loop("int", "0", _EACH, 1, "m") as m,
+            ):
                 with code.loop("int", "0", _EACH, 1, "n") as n:
-                    a, b = (f"{t}[{k} * {_SIDE + 1} + {at} + {i} * {stride}]" for t, at, i in zip(tiles, (y, x), (m, n), strict=True))
+                    a, b = (
+                        f"{t}[{k} * {_SIDE + 1} + {at} + {i} * {stride}]"
+                        for t, at, i in zip(tiles, (y, x), (m, n), strict=True)
+                    )
                     total = f"{sums}[{m}][{n}]"
-                    added = render("add", dtype, dtype, [total, render("mul", dtype, dtype, [a, b])])
-                    code.do(f"{total} = {render('fma', dtype, dtype, [a, b, total]) if dtype.is_float else added}")
+                    added = render(
+                        "add", dtype, dtype, [total, render("mul", dtype, dtype, [a, b])]
+                    )
+                    code.do(
+                        f"{total} = {render('fma', dtype, dtype, [a, b, total]) if dtype.is_float else added}"
+                    )
             code.barrier()
         with code.loop("int", "0", _EACH, 1, "m") as m, code.loop("int", "0", _EACH, 1, "n") as n:
-            row, column = (code.let(e.index_type, text, hint) for text, hint in ((f"{top} + {y} + {m} * {stride}", "row"), (f"{left} + {x} + {n} * {stride}", "column")))
+            row, column = (
+                code.let(e.index_type, text, hint)
+                for text, hint in (
+                    (f"{top} + {y} + {m} * {stride}", "row"),
+                    (f"{left} + {x} + {n} * {stride}", "column"),
+                )
+            )
             with code.when(_inside(row, extents[0], _SIDE), _inside(column, extents[1], _SIDE)):
                 e.bind_axes(product.rows, row)
                 e.bind_axes(product.columns, column)
@@ -104,13 +135,27 @@ def emit_product(launches: Launches, product: Product) -> None:
                 e.store_all(nest.results)
 
 
-def _fill(e: Evaluator, tile: str, factor: Expr, side: tuple[Sequence[Axis], str], depth: tuple[Sequence[Axis], str]) -> None:
+def _fill(
+    e: Evaluator,
+    tile: str,
+    factor: Expr,
+    side: tuple[Sequence[Axis], str],
+    depth: tuple[Sequence[Axis], str],
+) -> None:
     """Terms past the edge are zero in both factors, so they add nothing."""
     code = e.code
-    reads_along_depth = any(x.index.stride(depth[0][-1]) == 1 for x in walk([factor]) if isinstance(x, Load))
+    reads_along_depth = any(
+        x.index.stride(depth[0][-1]) == 1 for x in walk([factor]) if isinstance(x, Load)
+    )
     with code.loop("int", "threadIdx.x", _SIDE * _DEPTH, BLOCK, "cell") as cell, e.scope():
-        texts = (f"{cell} / {_DEPTH}", f"{cell} % {_DEPTH}") if reads_along_depth else (f"{cell} % {_SIDE}", f"{cell} / {_SIDE}")
-        line, term = (code.let("int", text, hint) for text, hint in zip(texts, ("line", "term"), strict=True))
+        texts = (
+            (f"{cell} / {_DEPTH}", f"{cell} % {_DEPTH}")
+            if reads_along_depth
+            else (f"{cell} % {_SIDE}", f"{cell} / {_SIDE}")
+        )
+        line, term = (
+            code.let("int", text, hint) for text, hint in zip(texts, ("line", "term"), strict=True)
+        )
         target, tests = f"{tile}[{term} * {_SIDE + 1} + {line}]", []
         for (axes, start), offset, size in ((side, line, _SIDE), (depth, term, _DEPTH)):
             place = code.let(e.index_type, f"{start} + {offset}", "place")

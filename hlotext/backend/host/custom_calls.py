@@ -98,7 +98,9 @@ def custom_call_problem(instruction: Instruction) -> str | None:
         return "custom call 'TopK' must take x[..., n] and give (x[..., k], s32[..., k])"
     if lapack.knows(target):
         return lapack.problem(target, instruction)
-    return f"custom call {target!r} is unknown; give it a function with hlotext.register_custom_call"
+    return (
+        f"custom call {target!r} is unknown; give it a function with hlotext.register_custom_call"
+    )
 
 
 def custom_call_function(instruction: Instruction) -> HostFunction:

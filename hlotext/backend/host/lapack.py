@@ -193,7 +193,9 @@ def problem(target: str, instruction: Instruction) -> str | None:
         or any(shape.rank < rank for shape, rank in zip(shapes, ranks, strict=True))
     ):
         listed = ", ".join(map(str, ranks))
-        return f"custom call {target!r} takes {dtype} operands of rank {listed} after the same batch"
+        return (
+            f"custom call {target!r} takes {dtype} operands of rank {listed} after the same batch"
+        )
     if missing := [name for name in routine.settings if name not in _config(instruction)]:
         return f"custom call {target!r} needs {', '.join(missing)} in its backend_config"
     if importlib.util.find_spec("scipy") is None:

@@ -45,7 +45,9 @@ class InterpretedModule(Executable):
 
 def _own_copy(array: Array, shape: Shape) -> Array:
     """An axis that the shape calls static has its full size, even if a dynamic one led to it."""
-    dims = [size if axis in shape.dynamic else shape.dims[axis] for axis, size in enumerate(array.shape)]
+    dims = [
+        size if axis in shape.dynamic else shape.dims[axis] for axis, size in enumerate(array.shape)
+    ]
     if tuple(dims) == array.shape:
         return np.array(array, order="C")
     whole = np.zeros(dims, array.dtype)

@@ -82,7 +82,9 @@ def _bitcast_convert(_: Interpreter, root: Instruction, op: ops.Op, x: Array) ->
 
 
 @evaluates(ops.ReducePrecision)
-def _reduce_precision(_: Interpreter, root: Instruction, op: ops.ReducePrecision, x: Array) -> Array:
+def _reduce_precision(
+    _: Interpreter, root: Instruction, op: ops.ReducePrecision, x: Array
+) -> Array:
     import ml_dtypes
 
     own = ml_dtypes.finfo(x.dtype)

@@ -129,7 +129,9 @@ def _sqrt(z: Complex) -> Complex:
 
 def _power(a: Complex, b: Complex) -> Complex:
     general = _exp(multiply(b, _log(a)))
-    of_zero = _choose(b.real > 0, _real(a, 0), Complex(a.real.like(math.nan), a.real.like(math.nan)))
+    of_zero = _choose(
+        b.real > 0, _real(a, 0), Complex(a.real.like(math.nan), a.real.like(math.nan))
+    )
     is_one = _is_zero(b) | (a.real.eq(1) & a.imag.eq(0))
     return _choose(is_one, _real(a, 1), _choose(_is_zero(a), of_zero, general))
 
@@ -161,7 +163,9 @@ def _tanh(z: Complex) -> Complex:
     scale = beta * sinh * sinh + 1
     near = Complex(beta * call("sqrt", sinh * sinh + 1) * sinh / scale, tangent / scale)
     far_imag = tangent / beta * 4 * call("exp", abs(z.real) * -2)
-    return _choose(abs(z.real) > 22, Complex(call("copysign", z.real.like(1), z.real), far_imag), near)
+    return _choose(
+        abs(z.real) > 22, Complex(call("copysign", z.real.like(1), z.real), far_imag), near
+    )
 
 
 def _roots_around(z: Complex) -> tuple[Complex, Complex]:

@@ -169,7 +169,9 @@ def clamped_start(start: Value, limit: int) -> Index:
     if not limit:
         return ZERO
     value = minimum(maximum(widened_start(start, limit), 0), limit)
-    return fixed(int(value.value)) if isinstance(value, Const) else Index({Dynamic(value, limit): 1})
+    return (
+        fixed(int(value.value)) if isinstance(value, Const) else Index({Dynamic(value, limit): 1})
+    )
 
 
 def _dynamic_slice(i: Instruction, at: Position, guard: Expr) -> Steps:

@@ -38,7 +38,9 @@ def lower_elementwise(instruction: Instruction, operands: Sequence[Value]) -> Va
             return _reduce_precision(op, operands[0], dtype)
         case ops.BitcastConvert():
             stored = values.to_storage(operands[0], source)
-            return values.from_storage([x.bitcast(values.storage_type(dtype)) for x in stored], dtype)
+            return values.from_storage(
+                [x.bitcast(values.storage_type(dtype)) for x in stored], dtype
+            )
         case ops.Add() | ops.Subtract() if dtype in (dtypes.F32, dtypes.F64):
             return _contracted(op, number(operands[0]), number(operands[1]))
         case ops.Complex():

@@ -315,7 +315,12 @@ def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
 class Substitution:
     """Rebuilds expressions with axes and nodes replaced. What was shared stays shared."""
 
-    def __init__(self, axes: dict[Axis, Index], nodes: dict[Expr, Expr] | None = None, buffers: dict[Buffer, Buffer] | None = None) -> None:
+    def __init__(
+        self,
+        axes: dict[Axis, Index],
+        nodes: dict[Expr, Expr] | None = None,
+        buffers: dict[Buffer, Buffer] | None = None,
+    ) -> None:
         self.axes, self._buffers = axes, buffers or {}
         self.done = dict(nodes or {})
 
@@ -329,7 +334,11 @@ class Substitution:
 
     def _rebuild(self, node: Expr, args: Sequence[Expr]) -> Expr:
         is_moved = isinstance(node, Load) and node.buffer in self._buffers
-        if not is_moved and node.depends.isdisjoint(self.axes) and all(map(operator.is_, args, node.args)):
+        if (
+            not is_moved
+            and node.depends.isdisjoint(self.axes)
+            and all(map(operator.is_, args, node.args))
+        ):
             return node
         if isinstance(node, Load):
             guard = None if node.guard is None else self.done[node.guard]

@@ -37,7 +37,11 @@ def structure_of(instruction: Instruction) -> Hashable:
     body = instruction.op.calls.instructions
     number = {i: n for n, i in enumerate(body)}
     steps = [
-        (structure_of(i) if isinstance(i.op, ops.Fusion) else i.op, i.shape, *map(number.get, i.operands))
+        (
+            structure_of(i) if isinstance(i.op, ops.Fusion) else i.op,
+            i.shape,
+            *map(number.get, i.operands),
+        )
         for i in body
     ]
     return roles.rows_of(instruction), number[instruction.op.calls.root], *steps
@@ -66,7 +70,10 @@ def kernel_name(instruction: Instruction, number: int) -> str:
 
 def copy_kernel(nbytes: int) -> Kernel:
     axis = Axis("i", nbytes)
-    source, target = Buffer("source", U8, nbytes, Role.INPUT), Buffer("target", U8, nbytes, Role.OUTPUT)
+    source, target = (
+        Buffer("source", U8, nbytes, Role.INPUT),
+        Buffer("target", U8, nbytes, Role.OUTPUT),
+    )
     nest = Nest((axis,), (Store(target, axis.index, Load(source, axis.index)),))
     return Kernel(f"copy_{nbytes}", [source], [target], [nest])
 
@@ -177,7 +184,9 @@ def _reducing(
     if not isinstance(first.shape, Shape):
         offset = index.flatten(domain.result, dims)
         parts = zip(outputs, first.shape.leaves(), totals, strict=True)
-        stores = [s for out, leaf, total in parts for s in stores_of(out, leaf.dtype, offset, total)]
+        stores = [
+            s for out, leaf, total in parts for s in stores_of(out, leaf.dtype, offset, total)
+        ]
         return Nest(loops[0], (), loops[1], tuple(reductions), tuple(stores))
     targets = list(zip(results, outputs, strict=True))
     outer = [target for target in targets if target[0].array.size == first.shape.size]

@@ -128,7 +128,10 @@ def _placed(rank: int, *groups: tuple[Sequence[int], Sequence[Index]]) -> Positi
 
 def _dot_factors(dot: Instruction, op: ops.Dot, domain: Domain, elements: Elements) -> list[Value]:
     factors, used = [], len(op.lhs_batch_dims)
-    sides = ((op.lhs_batch_dims, op.lhs_contracting_dims), (op.rhs_batch_dims, op.rhs_contracting_dims))
+    sides = (
+        (op.lhs_batch_dims, op.lhs_contracting_dims),
+        (op.rhs_batch_dims, op.rhs_contracting_dims),
+    )
     for x, (batch, contracting) in zip(dot.operands, sides, strict=True):
         free = other_axes(len(x.dims), batch, contracting)
         groups = (batch, domain.result), (contracting, domain.point), (free, domain.result[used:])
@@ -151,14 +154,22 @@ def _convolution_factors(
     else:
         source_feature += group * kernel.dims[labels.kernel_input_feature]
     sizes = [x.dims[axis] for axis in labels.input_spatial]
-    spatial, inside = _in_window(sizes, op.window, [result[a] for a in labels.output_spatial], offsets)
+    spatial, inside = _in_window(
+        sizes, op.window, [result[a] for a in labels.output_spatial], offsets
+    )
     others = (labels.input_batch, labels.input_feature), (batch, source_feature)
     at = _placed(len(x.dims), (labels.input_spatial, spatial), others)
-    taps = [t * -1 + (w.size - 1) if w.rhs_reversal else t for t, w in zip(offsets, op.window, strict=True)]
+    taps = [
+        t * -1 + (w.size - 1) if w.rhs_reversal else t
+        for t, w in zip(offsets, op.window, strict=True)
+    ]
     features = (labels.kernel_input_feature, labels.kernel_output_feature), (feature, output)
     weight = elements.at(kernel, _placed(len(x.dims), (labels.kernel_spatial, taps), features))
     zero = values.zero(x.dtype)
-    return [zero if is_false(inside) else values.choose(inside, elements.at(x, at, inside), zero), weight]
+    return [
+        zero if is_false(inside) else values.choose(inside, elements.at(x, at, inside), zero),
+        weight,
+    ]
 
 
 def _sum_of_products(hero: Instruction, *factors: Value) -> tuple[list[Reduction], list[Value]]:

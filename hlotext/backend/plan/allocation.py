@@ -67,7 +67,9 @@ def _neighbours(lives: list[_Life]) -> dict[Storage, list[_Life]]:
     return found
 
 
-def _lowest_gap(region: Place, nbytes: int, taken: list[tuple[Place, int]], alignment: int) -> Place:
+def _lowest_gap(
+    region: Place, nbytes: int, taken: list[tuple[Place, int]], alignment: int
+) -> Place:
     offset = 0
     for start, size in sorted((p.offset, size) for p, size in taken if p[:2] == region[:2]):
         if offset + nbytes <= start:

@@ -161,7 +161,11 @@ class PlanBuilder:
             outputs.append(updated.get(number) or self._new(i.name, leaf.nbytes))
             if number not in updated:
                 outputs[-1].may_replace = list(_shareable(routine, number, leaf.nbytes, inputs))
-        scratch = self._new(f"scratch of {i.name}", routine.scratch_bytes) if routine.scratch_bytes else None
+        scratch = (
+            self._new(f"scratch of {i.name}", routine.scratch_bytes)
+            if routine.scratch_bytes
+            else None
+        )
         for array in updated.values():
             array.end = self._now + 1
         self._step(Run(i, routine, inputs, outputs, scratch), inputs)
@@ -190,17 +194,24 @@ class PlanBuilder:
         count = stated_trip_count(i)
         condition, goes_on = list[Step](), self._new(i.name, 0)
         if count is None:
-            condition, goes_on = self._block(lambda: self._computation(op.condition, [whole(state)]))
+            condition, goes_on = self._block(
+                lambda: self._computation(op.condition, [whole(state)])
+            )
         self._read([goes_on, *state.values()])
         self._now += 2
 
         def one_round() -> dict[int, Stored]:
             ends = _flat(self._computation(op.body, [whole(state)]))
             waiting = self._copy_all([ends[n] for n in changing])
-            return {n: _join(state[n], self._copy(x)) for n, x in zip(changing, waiting, strict=True)}
+            return {
+                n: _join(state[n], self._copy(x)) for n, x in zip(changing, waiting, strict=True)
+            }
 
         body, ends = self._block(one_round)
-        self._step(Loop(i, condition, goes_on, body, count, self._now), [*self._loops.pop()[1], *ends.values()])
+        self._step(
+            Loop(i, condition, goes_on, body, count, self._now),
+            [*self._loops.pop()[1], *ends.values()],
+        )
         return whole(ends)
 
     def _successor(self, array: Stored) -> Stored:
@@ -245,7 +256,9 @@ def _join(earlier: Stored, later: Stored) -> Stored:
     return later
 
 
-def _shareable(routine: Routine, output: int, nbytes: int, inputs: list[Stored | None]) -> Iterator[Stored]:
+def _shareable(
+    routine: Routine, output: int, nbytes: int, inputs: list[Stored | None]
+) -> Iterator[Stored]:
     for x in dict.fromkeys(inputs):
         if x is not None and x.nbytes == nbytes:
             numbers = [number for number, other in enumerate(inputs) if other is x]

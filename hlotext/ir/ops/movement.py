@@ -147,7 +147,8 @@ def reshaped_axis(op: Reshape, x: Shape, result: Shape, axis: int) -> int:
     overlapping = [
         target
         for target in range(result.rank)
-        if math.prod(result.dims[:target]) < through and math.prod(result.dims[: target + 1]) > before
+        if math.prod(result.dims[:target]) < through
+        and math.prod(result.dims[: target + 1]) > before
     ]
     marked = [t for t in overlapping if t in result.dynamic or t == op.inferred_dimension]
     return (marked or overlapping or sorted(result.dynamic) or [0])[0]

@@ -13,5 +13,3 @@ simplify_algebra = RuleSet(
     slices.rules,
     contractions.rules,
 )
-
-

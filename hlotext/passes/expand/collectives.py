@@ -23,7 +23,9 @@ def expand_collectives(module: Module) -> bool:
     rules = RuleSet(_rules)
 
     @rules.on(ops.AllReduce, ops.ReduceScatter)
-    def any_reducer(b: Rewriter, root: Instruction, op: ops.ReducingCollective) -> Instruction | None:
+    def any_reducer(
+        b: Rewriter, root: Instruction, op: ops.ReducingCollective
+    ) -> Instruction | None:
         """all-reduce(x) => all-gather(x), combined in a kernel"""
         if all(is_native_reduction(op.to_apply, x.dtype) for x in root.operands):
             return None

@@ -123,7 +123,10 @@ def stepwise_scatter(b: Rewriter, root: Instruction, op: ops.Scatter) -> Instruc
         values = inner.elements(inner.inline(op.to_apply, [*old, *new]))
         fits = inner.compare("GE", at, 0)
         values = [inner.select(fits, x, y) for x, y in zip(values, old, strict=True)]
-        return [*(inner.put(x, 0, at, y) for x, y in zip(rows, values, strict=True)), *state[count:]]
+        return [
+            *(inner.put(x, 0, at, y) for x, y in zip(rows, values, strict=True)),
+            *state[count:],
+        ]
 
     state = [*(b.reshape(x, [size]) for x in targets), places]
     ends = b.counted_loop(length, [*state, *(b.reshape(x, [length]) for x in updates)], step)
@@ -131,7 +134,11 @@ def stepwise_scatter(b: Rewriter, root: Instruction, op: ops.Scatter) -> Instruc
 
 
 def _scatter_places(
-    b: Emitter, op: ops.Scatter, dims: tuple[int, ...], indices: Instruction, all_dims: tuple[int, ...]
+    b: Emitter,
+    op: ops.Scatter,
+    dims: tuple[int, ...],
+    indices: Instruction,
+    all_dims: tuple[int, ...],
 ) -> Instruction:
     """Each update's row-major offset in the operand, or -1 where its window is dropped."""
     dropped = op.inserted_window_dims + op.input_batching_dims

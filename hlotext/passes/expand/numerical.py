@@ -79,7 +79,9 @@ def cholesky(b: Rewriter, root: Instruction, op: ops.Cholesky) -> Instruction:
         known = _weighted_rows(inner, _conjugate(inner, inner.take(upper, row + 1, j)), upper)
         rest = inner.minus(inner.take(a, row, j), known)
         pivot = inner.add(ops.Sqrt(), inner.add(ops.Real(), inner.take(rest, row, j)))
-        rest = inner.divide(rest, inner.broadcast(inner.convert(pivot, a.dtype), rest.dims, range(row)))
+        rest = inner.divide(
+            rest, inner.broadcast(inner.convert(pivot, a.dtype), rest.dims, range(row))
+        )
         is_upper = inner.compare("GE", inner.iota(j.dtype, rest.dims, row), j)
         return [inner.put(upper, row, j, inner.select(is_upper, rest, 0)), a]
 
@@ -107,7 +109,9 @@ def triangular_solve(b: Rewriter, root: Instruction, op: ops.TriangularSolve) ->
         x, a, rhs = state
         i = turn if lower else inner.minus(inner.like(turn, size - 1), turn)
         weights = inner.take(a, row, i)
-        is_solved = inner.compare("LT" if lower else "GT", inner.iota(i.dtype, weights.dims, row), i)
+        is_solved = inner.compare(
+            "LT" if lower else "GT", inner.iota(i.dtype, weights.dims, row), i
+        )
         known = _weighted_rows(inner, inner.select(is_solved, weights, 0), x)
         rest = inner.minus(inner.take(rhs, row, i), known)
         if not op.unit_diagonal:
@@ -172,7 +176,9 @@ def ragged_dot(b: Rewriter, root: Instruction, op: ops.RaggedDot) -> Instruction
             return [inner.put(result, 0, group, part), *state[1:]]
         (axis,) = op.rhs_group_dims
         part = inner.emit(_plain_dot(op, axis), root.shape, x, inner.take(y, axis, group))
-        order = op.lhs_batch_dims + other_axes(len(x.dims), op.lhs_batch_dims, op.lhs_contracting_dims)
+        order = op.lhs_batch_dims + other_axes(
+            len(x.dims), op.lhs_batch_dims, op.lhs_contracting_dims
+        )
         rows = mask(inner, bounds, root.dims, tuple(map(order.index, (*outer, ragged))))
         return [inner.select(rows, part, result), *state[1:]]
 

@@ -59,7 +59,9 @@ def matrix_operands(b: Rewriter, root: Instruction, op: ops.Dot) -> Instruction 
         order = (*batch, *other_axes(len(x.dims), batch, summed), *summed)
         if as_matrix(x.dims, batch, summed) is None and list(order) != sorted(order):
             axes = tuple(range(len(order)))
-            op = op.replace(**dict(zip(names, (axes[: len(batch)], axes[-len(summed) :]), strict=True)))
+            op = op.replace(
+                **dict(zip(names, (axes[: len(batch)], axes[-len(summed) :]), strict=True))
+            )
             operands = list(root.operands)
             operands[number] = b.transpose(x, order)
             return b.emit(op, root.shape, *operands)
@@ -73,7 +75,11 @@ def image_to_columns(b: Rewriter, root: Instruction, op: ops.Convolution) -> Ins
     features = root.dims[at.output_feature]
     rows, depth = root.array.size // max(features, 1), kernel.array.size // max(features, 1)
     is_plain = op.feature_group_count == op.batch_group_count == 1 and has_library_types(root)
-    if not is_plain or min(rows, depth, features) < _LEAST_SIDE or rows * depth * x.dtype.nbytes > _MAX_PATCH_BYTES:
+    if (
+        not is_plain
+        or min(rows, depth, features) < _LEAST_SIDE
+        or rows * depth * x.dtype.nbytes > _MAX_PATCH_BYTES
+    ):
         return None
     x, count = b.transpose(x, (at.input_batch, *at.input_spatial, at.input_feature)), len(op.window)
     edges = [Padding(w.pad_low, w.pad_high, w.lhs_dilate - 1) for w in op.window]
@@ -83,16 +89,27 @@ def image_to_columns(b: Rewriter, root: Instruction, op: ops.Convolution) -> Ins
     for number, w in enumerate(op.window):
         x = _with_taps(b, x, 1 + 2 * number, places[number], w.size, w.stride, w.rhs_dilate)
     x = b.transpose(x, (0, *range(1, 2 * count, 2), *range(2, 2 * count + 1, 2), 2 * count + 1))
-    if flipped := tuple(axis for axis, w in zip(at.kernel_spatial, op.window, strict=True) if w.rhs_reversal):
+    if flipped := tuple(
+        axis for axis, w in zip(at.kernel_spatial, op.window, strict=True) if w.rhs_reversal
+    ):
         kernel = b.add(ops.Reverse(flipped), kernel)
-    kernel = b.transpose(kernel, (*at.kernel_spatial, at.kernel_input_feature, at.kernel_output_feature))
+    kernel = b.transpose(
+        kernel, (*at.kernel_spatial, at.kernel_input_feature, at.kernel_output_feature)
+    )
     dot = ops.Dot((1,), (0,), operand_precision=op.operand_precision)
-    product = b.emit(dot, root.array.with_dims((rows, features)), b.reshape(x, (rows, depth)), b.reshape(kernel, (depth, features)))
+    product = b.emit(
+        dot,
+        root.array.with_dims((rows, features)),
+        b.reshape(x, (rows, depth)),
+        b.reshape(kernel, (depth, features)),
+    )
     result = b.reshape(product, (x.dims[0], *places, features))
     return b.transpose(result, inverse((at.output_batch, *at.output_spatial, at.output_feature)))
 
 
-def _with_taps(b: Rewriter, x: Instruction, axis: int, places: int, taps: int, stride: int, dilation: int) -> Instruction:
+def _with_taps(
+    b: Rewriter, x: Instruction, axis: int, places: int, taps: int, stride: int, dilation: int
+) -> Instruction:
     """One axis becomes two: the window's place, and the offset within it."""
     if taps == 1:
         part = b.slice_axis(x, axis, 0, (places - 1) * stride + 1, stride)

@@ -27,7 +27,9 @@ def _joined(b: Emitter, low: Instruction, high: Instruction) -> Instruction:
 def _interleaved(b: Emitter, parts: State, axis: int) -> Instruction:
     dims = parts[0].dims
     columns = [b.reshape(x, (*dims[: axis + 1], 1, *dims[axis + 1 :])) for x in parts]
-    return b.reshape(b.concatenate(columns, axis + 1), replaced(dims, axis, dims[axis] * len(parts)))
+    return b.reshape(
+        b.concatenate(columns, axis + 1), replaced(dims, axis, dims[axis] * len(parts))
+    )
 
 
 @rules.on(ops.RngBitGenerator)
@@ -102,7 +104,9 @@ def rng(b: Rewriter, root: Instruction, op: ops.Rng) -> Instruction:
 
 
 def _fresh_bits(b: Emitter, dims: Dims) -> Instruction:
-    state = b.add(ops.RngGetAndUpdateState(1))  # Its first word is the key, so each draw has its own.
+    state = b.add(
+        ops.RngGetAndUpdateState(1)
+    )  # Its first word is the key, so each draw has its own.
     shape = TupleShape((state.shape, Shape(U64, dims)))
     return b.element(b.emit(ops.RngBitGenerator("rng_philox"), shape, state), 1)
 

@@ -86,7 +86,9 @@ def dilated_input(b: Rewriter, root: Instruction, op: ops.Convolution) -> Instru
     if all(w.lhs_dilate == 1 for w in op.window):
         return None
     holes = dict(zip(op.dim_labels.input_spatial, op.window, strict=True))
-    padding = [Padding(0, 0, holes[a].lhs_dilate - 1 if a in holes else 0) for a in range(len(x.dims))]
+    padding = [
+        Padding(0, 0, holes[a].lhs_dilate - 1 if a in holes else 0) for a in range(len(x.dims))
+    ]
     spread = b.add(ops.Pad(tuple(padding)), x, b.scalar(0, x.dtype))
     window = tuple(w._replace(lhs_dilate=1) for w in op.window)
     return b.emit(op.replace(window=window), root.shape, spread, kernel)

@@ -116,7 +116,10 @@ class Anchors:
             return "it works on a whole array in place"
         if i in self.kept:
             return "it is needed whole, as a result or by an instruction that is no loop"
-        if kind in (ops.Slice, ops.DynamicSlice, ops.Gather) and _viewed(i.operands[0]) in self._updated:
+        if (
+            kind in (ops.Slice, ops.DynamicSlice, ops.Gather)
+            and _viewed(i.operands[0]) in self._updated
+        ):
             return "its operand is updated in place, so it must be read first"
         is_free = kind in (ops.Broadcast, ops.Iota, ops.Reshape)
         if not is_free and any(self.sizes[a.anchor] >= MAX_KERNEL_SIZE for a in accesses):
@@ -149,7 +152,9 @@ class Anchors:
         for number, x in enumerate(i.operands):
             seen = accesses
             keeps_index = type(i.op) in _SAME_INDEX and x.array.size == i.array.size
-            keeps_index |= is_anchor and not number and type(i.op) is ops.Reduce and roles.has_own_loop(i)
+            keeps_index |= (
+                is_anchor and not number and type(i.op) is ops.Reduce and roles.has_own_loop(i)
+            )
             if not keeps_index:
                 repeats = _repeats(i, number)
                 seen = {
@@ -212,6 +217,8 @@ def _repeats(i: Instruction, number: int) -> bool:
         case ops.Gather():
             is_hoisted = not op.offset_dims or op.offset_dims[-1] == len(i.dims) - 1
             return not is_hoisted if number else i.array.size > x.array.size
-        case ops.Scatter() | ops.Concatenate() | ops.Reduce() | ops.Pad() | ops.DynamicUpdateSlice():
+        case (
+            ops.Scatter() | ops.Concatenate() | ops.Reduce() | ops.Pad() | ops.DynamicUpdateSlice()
+        ):
             return not x.dims
     return x.array.size < i.array.size

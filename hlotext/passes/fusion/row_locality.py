@@ -68,7 +68,9 @@ def leading_reduced(reduce: Instruction) -> int:
     return math.prod(dims[: kept[0] if kept else None])
 
 
-def shares_of_inputs(body: Sequence[Instruction], outputs: Sequence[Instruction]) -> dict[Instruction, int]:
+def shares_of_inputs(
+    body: Sequence[Instruction], outputs: Sequence[Instruction]
+) -> dict[Instruction, int]:
     """For each value that a nest reads, the count that holds between it and the nest's loops."""
     shares = dict.fromkeys(outputs, 0)
     for i in reversed(body):

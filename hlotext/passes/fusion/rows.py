@@ -90,7 +90,9 @@ class RowFusion(Graph[Rows]):
             is_bounded = hero.shape.nbytes <= _MAX_COLUMN_BYTES and self._device == "cpu"
             splits = is_bounded and simple_reducer(op.to_apply)
             return rows._replace(count=leading_reduced(hero) if splits else 1)
-        if isinstance(op, ops.Convolution) or (self._device == "gpu" and roles.is_matrix_product(hero)):
+        if isinstance(op, ops.Convolution) or (
+            self._device == "gpu" and roles.is_matrix_product(hero)
+        ):
             return None
         if isinstance(op, ops.Dot) and self._device == "cpu":
             batch, m, n, k = roles.dot_sizes(hero)

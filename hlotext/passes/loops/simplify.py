@@ -47,7 +47,10 @@ def _simplify_loops_in(computation: Computation) -> bool:
     used: dict[Instruction, set[int] | None] = {computation.root: None}
     for user in computation.instructions:
         for operand in user.operands:
-            if isinstance(operand.op, ops.While) and (found := used.get(operand, set())) is not None:
+            if (
+                isinstance(operand.op, ops.While)
+                and (found := used.get(operand, set())) is not None
+            ):
                 op = user.op
                 used[operand] = found | {op.index} if isinstance(op, ops.GetTupleElement) else None
     rules = RuleSet(simplify_tuples)

@@ -63,7 +63,9 @@ def _only_reads_elements(computation: Computation) -> bool:
 def variable_of(instruction: Instruction) -> int | None:
     """The index, if this reads an element of its computation's parameter."""
     op = instruction.op
-    if isinstance(op, ops.GetTupleElement) and isinstance(instruction.operands[0].op, ops.Parameter):
+    if isinstance(op, ops.GetTupleElement) and isinstance(
+        instruction.operands[0].op, ops.Parameter
+    ):
         return op.index
     return None
 
