@@ -1,4 +1,4 @@
-"""Trains data_parallel_mlp.hlo: on four devices in one process, or under `mpiexec -n 4` with --mpi."""
+"""Trains data_parallel_mlp.hlo on four devices: in one process, or with --mpi on four ranks."""
 
 import sys
 from pathlib import Path

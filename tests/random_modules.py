@@ -1,4 +1,4 @@
-"""Random valid modules. Their floats stay small whole numbers, so every device must agree exactly."""
+"""Random valid modules. Their floats stay small whole numbers, so all devices agree exactly."""
 
 import math
 import random
@@ -300,10 +300,8 @@ class Maker(Emitter):
             *(x.dims[axis] for axis in batching),
             *self.random.choices([1, 2, 5, 17], k=self.random.randint(0, 2)),
         ]
-        vector, kept = (
-            self.random.randint(len(batching), len(batch)),
-            len(sizes) - len(collapsed + batching),
-        )
+        vector = self.random.randint(len(batching), len(batch))
+        kept = len(sizes) - len(collapsed + batching)
         offsets = tuple(sorted(self.random.sample(range(len(batch) + kept), kept)))
         gather = ops.Gather(
             offsets, collapsed, mapped, vector, tuple(sizes), batching, (0,) * len(batching)

@@ -41,10 +41,8 @@ def test_device_equals_interpreter(name, eager_threads, seed):
     require_device(name)
     module, args, wanted = case(seed)
     disabled = [[], [], [], ["fusion"], ["algsimp", "row-fusion", "sort-keys"]][seed % 5]
-    run, copies = (
-        compile_for(module, name, threads=1 + seed % 3, disable_passes=disabled),
-        [x.copy() for x in args],
-    )
+    run = compile_for(module, name, threads=1 + seed % 3, disable_passes=disabled)
+    copies = [x.copy() for x in args]
     for _ in range(2):
         assert_same(run(*args), wanted)
     assert_same(tuple(args), tuple(copies))

@@ -16,7 +16,8 @@ def find(model, files=FILES):
         return Path(model)
     from huggingface_hub import hf_hub_download
 
-    return Path([hf_hub_download(model, name) for name in files][0]).parent
+    paths = [hf_hub_download(model, name) for name in files]
+    return Path(paths[0]).parent
 
 
 def read_config(folder):

@@ -1,4 +1,4 @@
-"""Generates with hlotext and with JAX in turn: the tokens must be equal, and the speeds are shown."""
+"""Generates with hlotext and with JAX in turn: the tokens must be equal. Shows both speeds."""
 
 import functools
 import sys
@@ -33,7 +33,8 @@ def main():
     gigabytes = sum(array.nbytes for array in weights) / 1e9
     for name, times in seconds.items():
         print(
-            f"{name}: {1 / min(times):.1f} tokens a second, reading weights at {gigabytes / min(times):.1f} GB/s"
+            f"{name}: {1 / min(times):.1f} tokens a second, reading weights at "
+            f"{gigabytes / min(times):.1f} GB/s"
         )
     print(f"ratio: {min(seconds['XLA']) / min(seconds['hlotext']):.2f}x")
 

@@ -77,10 +77,8 @@ def main():
     weights = [
         jax.ShapeDtypeStruct(dims, "float32") for dims in checkpoint.weight_shapes(config).values()
     ]
-    tokens, number = (
-        jax.ShapeDtypeStruct((flags.prompt_length,), "int32"),
-        jax.ShapeDtypeStruct((), "int32"),
-    )
+    tokens = jax.ShapeDtypeStruct((flags.prompt_length,), "int32")
+    number = jax.ShapeDtypeStruct((), "int32")
     _, *cache = prefill.eval_shape(weights, tokens, number)
     flags.modules.mkdir(exist_ok=True)
     (flags.modules / "prefill.hlo").write_text(

@@ -56,7 +56,8 @@ def main():
     )
     if not 0 < len(prompt) <= longest or len(prompt) + flags.tokens > context:
         sys.exit(
-            f"these modules take a prompt of 1 to {longest} tokens, and {context} in all; export them again"
+            f"these modules take a prompt of 1 to {longest} tokens, and {context} in all; "
+            "export them again"
         )
     tokens, seconds = greedy(prefill, decode, prompt, flags.tokens, longest)
     print(flags.prompt + tokenizer.decode(tokens))

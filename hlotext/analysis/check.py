@@ -45,7 +45,8 @@ def difference(got: Sequence[Array], wanted: Sequence[Array], tolerance: float) 
         wrong = np.argwhere(~_agrees(x, y, tolerance))
         if len(wrong):
             at = tuple(map(int, wrong[0]))
-            return f"result {number} differs in {len(wrong)} of {y.size} elements, first at {list(at)}: {x[at]}, not {y[at]}"
+            first = f"first at {list(at)}: {x[at]}, not {y[at]}"
+            return f"result {number} differs in {len(wrong)} of {y.size} elements, {first}"
     return None
 
 

@@ -116,7 +116,8 @@ def describe_cost(found: Cost) -> str:
         ["bytes moved", format_bytes(found["bytes"])],
         [
             "peak memory",
-            f"{format_bytes(found['peak_bytes'])}, of which {format_bytes(found['argument_bytes'])} arguments",
+            f"{format_bytes(found['peak_bytes'])}, of which "
+            f"{format_bytes(found['argument_bytes'])} arguments",
         ],
     ]
     if found["collectives"]:

@@ -115,7 +115,7 @@ def _near(x: Instruction) -> list[Instruction]:
 
 
 def diff(old: Module, new: Module) -> str:
-    """Lines that start with - or +, under the name of their computation. Empty if both are alike."""
+    """Lines that start with - or +, under their computation's name. Empty if both are alike."""
     prints = _Fingerprints(old, new)
     printers = Printer(old.computations, brief=True), Printer(new.computations, brief=True)
     lines = []

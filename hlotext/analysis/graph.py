@@ -25,7 +25,7 @@ _LAYOUT_SECONDS = 60
 
 
 def graph(module: Module, around: str | None = None, radius: int = 2) -> str:
-    """DOT text, with fusions as clusters: of the whole module, or of one instruction's neighbours."""
+    """DOT text, with fusions as clusters: of the module, or of one instruction's neighbours."""
     drawing = _Drawing()
     if around is None:
         drawing.computation(module.entry, module.entry.instructions)
@@ -46,7 +46,7 @@ def _neighbours(computation: Computation, centre: Instruction, radius: int) -> l
     for step in (lambda i: i.operands, users.__getitem__):
         level = [centre]
         for _ in range(min(radius, len(users))):
-            level = [x for i in level for x in step(i)[:_MOST_NEIGHBOURS] if x not in found]  # type: ignore[no-untyped-call]
+            level = [x for i in level for x in step(i)[:_MOST_NEIGHBOURS] if x not in found]
             found.update(level)
     return [i for i in computation.instructions if i in found]
 
@@ -111,9 +111,8 @@ class _Drawing:
 
     def _cluster(self, title: str, colour: str) -> Iterator[None]:
         self._count += 1
-        self.nodes.append(
-            f'subgraph cluster{self._count} {{ label={_quoted(title)} style=rounded bgcolor="{colour}"'
-        )
+        style = f'label={_quoted(title)} style=rounded bgcolor="{colour}"'
+        self.nodes.append(f"subgraph cluster{self._count} {{ {style}")
         yield
         self.nodes.append("}")
 

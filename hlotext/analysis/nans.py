@@ -45,7 +45,7 @@ _MOVE = (
 )
 
 
-class _Marked(np.ndarray):  # type: ignore[type-arg]
+class _Marked(np.ndarray):
     marks: Array | None = None
 
 
@@ -127,7 +127,8 @@ def _through_dot(op: ops.Dot, lhs: Array, rhs: Array) -> Array:
         sides.append(np.asarray(ordered.min(tuple(range(len(summed))), initial=_CLEAN)))
     left, right = sides
     spread_left = left.reshape(left.shape + (1,) * (right.ndim - count))
-    return np.minimum(spread_left, np.expand_dims(right, tuple(range(count, left.ndim))))
+    spread_right = np.expand_dims(right, tuple(range(count, left.ndim)))
+    return np.asarray(np.minimum(spread_left, spread_right))
 
 
 def first_nan(module: Module, *args: Any) -> NanOrigin | None:
@@ -153,7 +154,8 @@ def _report(module: Module, i: Instruction, operands: list[Array], index: tuple[
     owner = next(c for c in module.computations if i in c.instructions)
     verb = "makes" if operands else "holds"
     lines = [
-        f"{i.span.location + ': ' if i.span else ''}{i.name}, in {owner.name}, {verb} the first NaN "
+        f"{i.span.location + ': ' if i.span else ''}{i.name}, in {owner.name}, {verb} the "
+        "first NaN "
         f"that reaches a result" + f", at {list(index)}" * bool(index),
         f"  {Printer(module.computations, brief=True).instruction(i)}",
     ]

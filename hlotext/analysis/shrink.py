@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from hlotext.analysis.work import CALLERS
@@ -17,7 +18,7 @@ from hlotext.passes.rewriter import Rewriter, RuleSet
 from hlotext.passes.tuple_simplifier import simplify_tuples
 
 Edit = Callable[[Module], object]
-"""Changes a copy of the module. It finds its places by number, since the copy has its own objects."""
+"""Changes a copy of the module. It finds places by number, since the copy has its own objects."""
 _Replace = Callable[[Rewriter, Instruction, bool], Instruction | None]
 
 
@@ -84,13 +85,9 @@ class _Shrinker:
             if isinstance(i.op, (*CALLERS, ops.Fusion))
             for c in i.op.callees
         }
-        for number in sorted(
-            (n for n, c in enumerate(computations) if c in called),
-            key=lambda n: len(computations[n].instructions),
-        ):
-            yield lambda module, number=number: setattr(
-                module, "entry", module.computations[number]
-            )  # type: ignore[misc]
+        numbers = [n for n, c in enumerate(computations) if c in called]
+        for number in sorted(numbers, key=lambda n: len(computations[n].instructions)):
+            yield functools.partial(_make_entry, number)
 
     def _cut_roots(self) -> None:
         """Keeps a run of the entry's instructions, by halving: all that the run's values need."""
@@ -111,6 +108,10 @@ class _Shrinker:
                     start += count
 
 
+def _make_entry(number: int, module: Module) -> None:
+    module.entry = module.computations[number]
+
+
 def _keep(computation: Computation, start: int, count: int) -> None:
     run = computation.instructions[start : start + count]
     used = {x for i in run for x in i.operands}
@@ -129,11 +130,9 @@ def _replace(module: Module, start: int, count: int, replace: _Replace) -> None:
     everything = [
         i for computation in reversed(module.computations) for i in computation.instructions
     ]
-    chosen, entry, rules = (
-        set(everything[start : start + count]),
-        set(module.entry.instructions),
-        RuleSet(),
-    )
+    chosen = set(everything[start : start + count])
+    entry = set(module.entry.instructions)
+    rules = RuleSet()
 
     @rules.on(*(ALL_OPS - {ops.Parameter}))
     def apply(b: Rewriter, root: Instruction, op: ops.Op) -> Instruction | None:

@@ -58,19 +58,18 @@ def flops(i: Instruction) -> int:
             return 5 * size * (math.prod(op.fft_length) - 1).bit_length()
         case ops.Cholesky() | ops.TriangularSolve():
             return size * i.operands[0].dims[-1] // (3 if isinstance(op, ops.Cholesky) else 1)
-        case ops.CustomCall() if (
-            "gemm" in op.custom_call_target or "matmul" in op.custom_call_target
-        ):
-            axes = re.search(r'lhs_contracting_dimensions":\[([^\]]*)', op.config)
-            dims = i.operands[0].shape.leaves()[0].dims if i.operands else ()
-            return (
-                2
-                * size
-                * math.prod(dims[int(a)] for a in re.findall(r"\d+", axes[1]) if int(a) < len(dims))
-                if axes
-                else 0
-            )
+        case ops.CustomCall() if re.search("gemm|matmul", op.custom_call_target):
+            return 2 * size * _library_depth(i, op)
     return size if Trait.ELEMENTWISE in op.traits else 0
+
+
+def _library_depth(i: Instruction, op: ops.CustomCall) -> int:
+    """The length of each sum in a call to cuBLAS, as its backend_config states it."""
+    axes = re.search(r'lhs_contracting_dimensions":\[([^\]]*)', op.config)
+    if not axes or not i.operands:
+        return 0
+    dims = i.operands[0].shape.leaves()[0].dims
+    return math.prod(dims[a] for a in map(int, re.findall(r"\d+", axes[1])) if a < len(dims))
 
 
 def _total(computation: Computation) -> int:

@@ -120,7 +120,8 @@ def _from_dlpack(value: Any) -> Array:
         return np.from_dlpack(value)
     except (BufferError, RuntimeError):
         relabelled: Any = _NarrowAsUnsigned(value)
-        return np.from_dlpack(relabelled).view(relabelled.dtype.numpy)
+        dtype: dtypes.DType = relabelled.dtype
+        return np.from_dlpack(relabelled).view(dtype.numpy)
 
 
 class _NarrowAsUnsigned:

@@ -10,7 +10,7 @@ from hlotext.ir.attributes import Array
 
 
 class PaddedExecutable(Executable):
-    """`inner` is the module after the dynamic padder: each dynamic array is followed by its sizes."""
+    """`inner` has been through the dynamic padder: each dynamic array is followed by its sizes."""
 
     def __init__(self, signature: Signature, inner: Executable) -> None:
         super().__init__(signature, inner.temp_bytes)

@@ -46,11 +46,11 @@ def find_backend(device: str) -> Backend:
     for entry_point in _entry_points():
         if entry_point.name.replace("_", "-") == name:
             try:
-                backend = entry_point.load()()
+                installed: Backend = entry_point.load()()
             except Exception as error:
                 message = f"the backend of device {device!r} ({entry_point.value}) failed to load"
                 raise HloError(f"{message}: {error}") from error
-            return backend
+            return installed
     raise _unknown(device)
 
 

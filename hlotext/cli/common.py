@@ -20,7 +20,8 @@ class Parser(argparse.ArgumentParser):
     """In a flag's name, `_` is the same as `-`."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, allow_abbrev=False, **options)
+        options["allow_abbrev"] = False
+        super().__init__(*args, **options)
 
     def read(self, words: Sequence[str] | None) -> argparse.Namespace:
         self.add_argument("--version", action="version", version=f"hlotext {__version__}")

@@ -70,7 +70,7 @@ class _Run:
         flags = self.flags
         module = self.together(self._load)
         signature = self._whole_signature(module)
-        self.together(lambda: self.is_first and self._prepare_outputs(module, signature))
+        self.on_first(lambda: self._prepare_outputs(module, signature))
         start = time.perf_counter()
         executable = self._compile(module, profile=False)
         compile_seconds = time.perf_counter() - start
@@ -83,10 +83,13 @@ class _Run:
             self._bench(executable, self.own(arrays), compile_seconds)
         if flags.profile or flags.trace:
             self._profile(module, self.own(arrays))
-        return self.together(lambda: self._judge(module, arrays, results) if self.is_first else 0)
+        return self.on_first(lambda: self._judge(module, arrays, results)) or 0
 
     def together(self, work: Callable[[], T]) -> T:
         return work()
+
+    def on_first(self, work: Callable[[], T]) -> T | None:
+        return self.together(lambda: work() if self.is_first else None)
 
     def own(self, arrays: list[Array]) -> list[Array]:
         return arrays
@@ -131,7 +134,8 @@ class _Run:
         from hlotext.backend.collectives.embedded import stacked_signature
 
         self.say(
-            f"{replicas * partitions} devices: every array has a leading axis with one slice for each"
+            f"{replicas * partitions} devices: every array has a leading axis with one "
+            "slice for each"
         )
         return stacked_signature(Signature.of(module), replicas * partitions)
 
@@ -156,10 +160,8 @@ class _Run:
     def _compile(self, module: Module, profile: bool) -> Executable:
         from hlotext.backend.driver import compile_module
 
-        options, counts = (
-            dataclasses.replace(self.options, profile=profile),
-            (self.flags.replicas, self.flags.partitions),
-        )
+        options = dataclasses.replace(self.options, profile=profile)
+        counts = (self.flags.replicas, self.flags.partitions)
         with progress("compiling"):
             return compile_module(module, self.flags.device, options, counts, self.communicator)
 
@@ -179,7 +181,8 @@ class _Run:
         if self.is_first:
             print(describe_times(times, self.flags.device))
             print(
-                f"compiled in {format_seconds(compile_seconds)}; scratch memory {format_bytes(executable.temp_bytes)}"
+                f"compiled in {format_seconds(compile_seconds)}; scratch memory "
+                f"{format_bytes(executable.temp_bytes)}"
             )
 
     def _profile(self, module: Module, arrays: list[Array]) -> None:
@@ -192,13 +195,8 @@ class _Run:
             found = Profile(module, self.flags.device, executable.timed_run(arrays))
         if self.flags.profile and self.is_first:
             print(found)
-        self.together(
-            lambda: (
-                self.flags.trace
-                and self.is_first
-                and write_text(self.flags.trace, found.chrome_trace())
-            )
-        )
+        if self.flags.trace:
+            self.on_first(lambda: write_text(self.flags.trace, found.chrome_trace()))
 
     def _judge(self, module: Module, arrays: list[Array], results: list[Array]) -> int:
         flags, status = self.flags, 0

@@ -62,14 +62,16 @@ def read_inputs(
         for number, key, array in match_names(arrays, parameters, path):
             if number in found:
                 raise HloError(
-                    f"parameter {parameters[number][0]} is given twice: by {found[number][0]} and by {key}"
+                    f"parameter {parameters[number][0]} is given twice: by "
+                    f"{found[number][0]} and by {key}"
                 )
             found[number] = key, array
     open_ = [number for number in range(len(parameters)) if number not in found]
     if len(unnamed) > len(open_):
         last = f"; its last is {parameters[-1][0]}" if parameters else ""
         raise HloError(
-            f"{unnamed[len(open_)][0]} is surplus: the module has {len(parameters)} parameters{last}"
+            f"{unnamed[len(open_)][0]} is surplus: the module has {len(parameters)} "
+            f"parameters{last}"
         )
     if missing := open_[len(unnamed) :]:
         listed = ", ".join("{}, {}".format(*parameters[number]) for number in missing[:5])
@@ -128,7 +130,8 @@ def converted(
             )
             if is_exact and not np.all(_wide(result).astype(object) == _wide(array).astype(object)):
                 raise HloError(
-                    f"parameter {name} is {shape}, and converting {source} from {found} would change a value"
+                    f"parameter {name} is {shape}, and converting {source} from {found} "
+                    "would change a value"
                 )
         tell(f"converted {source} from {found} to {wanted} for parameter {name}")
         array = result

@@ -43,7 +43,8 @@ class DType:
             return np.dtype(self.numpy_name)
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, self.numpy_name))
+        scalar: type[np.generic] = getattr(ml_dtypes, self.numpy_name)
+        return np.dtype(scalar)
 
     @property
     def min(self) -> int:

@@ -61,10 +61,8 @@ def freeze(module: Module, values: Mapping[str, Any]) -> Module:
         b.nest(p.shape, [next(flat) if x.dtype.has_data else b.zeros(x) for x in p.shape.leaves()])
         for p in module.entry.parameters
     ]
-    frozen.entry, frozen.declared = (
-        b.finish(module.entry.name, b.inline(frozen.entry, arguments)),
-        [],
-    )
+    frozen.entry = b.finish(module.entry.name, b.inline(frozen.entry, arguments))
+    frozen.declared = []
     for key in (
         "entry_computation_layout",
         "allow_spmd_sharding_propagation_to_parameters",

@@ -1,4 +1,4 @@
-"""Makes bounded dynamic dimensions static: arrays stay at their bounds, and sizes travel beside them.
+"""Makes bounded dynamic dimensions static: arrays stay at their bounds, with sizes beside them.
 
 Where a computation takes or gives a dynamic array, it then has the tuple (array, sizes...).
 """
@@ -211,10 +211,8 @@ class _Padder(Emitter):
         for axis in reversed(range(len(old))):
             size = self.size(x, axis)
             digit = self.binary(ops.Remainder(), rank, size)
-            source, rank = (
-                self.plus(source, self.multiply(digit, math.prod(old[axis + 1 :]))),
-                self.divide(rank, size),
-            )
+            source = self.plus(source, self.multiply(digit, math.prod(old[axis + 1 :])))
+            rank = self.divide(rank, size)
         gather = ops.Gather((), (0,), (0,), len(dims), (1,))
         data = self.add(gather, self.reshape(x.data, [math.prod(old)]), source)
         return Padded(self.select(self.compare("EQ", rank, 0), data, 0), sizes)
@@ -342,11 +340,9 @@ class _Padder(Emitter):
         return self.clamp(self.divide(self.plus(spread, extra), w.stride), bound)
 
     def _reduce_window(self, i: Instruction, op: ops.ReduceWindow, *xs: Padded) -> Tree:
-        inputs, inits, dims = (
-            xs[: len(xs) // 2],
-            [x.data for x in xs[len(xs) // 2 :]],
-            i.shape.leaves()[0].dims,
-        )
+        inputs = xs[: len(xs) // 2]
+        inits = [x.data for x in xs[len(xs) // 2 :]]
+        dims = i.shape.leaves()[0].dims
         data = [self.masked(x, x.sizes, init) for x, init in zip(inputs, inits, strict=True)]
         sizes = {
             a: self._window_places(size, op.window[a], dims[a]) for a, size in xs[0].sizes.items()

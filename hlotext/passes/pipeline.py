@@ -63,14 +63,37 @@ PASSES = {
     entry.name: entry
     for entry in (
         Pass("bitcast-expander", "Write bitcasts as transposes", layouts.expand_bitcasts, True),
-        Pass("call-inliner", "Inline calls and the file's own fusions", inline_calls, True, keeps_dynamic_sizes=True),
-        Pass("collective-expander", "Make collectives blocking and simple", expand_collectives, True),
+        Pass(
+            "call-inliner",
+            "Inline calls and the file's own fusions",
+            inline_calls,
+            True,
+            keeps_dynamic_sizes=True,
+        ),
+        Pass(
+            "collective-expander", "Make collectives blocking and simple", expand_collectives, True
+        ),
         Pass("op-expander", "Write the long tail of ops in terms of the core", _expand, True),
-        Pass("zero-sized-hlo-elimination", "Remove arrays without elements", remove_empty_arrays, True),
-        Pass("tuple-simplifier", "Skip tuples that are only taken apart", simplify_tuples, keeps_dynamic_sizes=True),
+        Pass(
+            "zero-sized-hlo-elimination",
+            "Remove arrays without elements",
+            remove_empty_arrays,
+            True,
+        ),
+        Pass(
+            "tuple-simplifier",
+            "Skip tuples that are only taken apart",
+            simplify_tuples,
+            keeps_dynamic_sizes=True,
+        ),
         Pass("algsimp", "Apply algebraic identities", simplify_algebra),
         Pass("constant-folding", "Compute small results of constants", fold_constants),
-        Pass("cse", "Merge equal instructions", eliminate_common_subexpressions, keeps_dynamic_sizes=True),
+        Pass(
+            "cse",
+            "Merge equal instructions",
+            eliminate_common_subexpressions,
+            keeps_dynamic_sizes=True,
+        ),
         Pass("dce", "Remove what nothing needs", eliminate_dead_code, keeps_dynamic_sizes=True),
         Pass("simplify-conditional", "Inline branches that are decided", simplify_conditionals),
         Pass("simplify-while-loops", "Drop constant and unused loop state", simplify_loops),
@@ -78,13 +101,26 @@ PASSES = {
         Pass("while-loop-invariant-code-motion", "Hoist what no round changes", hoist_invariants),
         Pass("sort-keys", "Sort on integer keys, not with a comparator", sorts.sort_on_keys),
         Pass("optimization-barrier-expander", "Remove opt-barrier", markers.remove_barriers, True),
-        Pass("while-loop-trip-count-annotator", "Count each loop's rounds", annotate_trip_counts, True),
-        Pass("gemm-rewriter", "Shape products for cuBLAS, on a GPU", rewrite_products, takes_device=True),
+        Pass(
+            "while-loop-trip-count-annotator",
+            "Count each loop's rounds",
+            annotate_trip_counts,
+            True,
+        ),
+        Pass(
+            "gemm-rewriter",
+            "Shape products for cuBLAS, on a GPU",
+            rewrite_products,
+            takes_device=True,
+        ),
         Pass("fusion", "Group instructions into loop nests", fuse_loops, takes_device=True),
         Pass("row-fusion", "Run neighbouring nests row by row", fuse_rows, takes_device=True),
     )
-}  # fmt: skip
-_LOWERING = [name for name, entry in PASSES.items() if entry.is_required][:5]
+}
+_LOWERING = [
+    *("bitcast-expander", "call-inliner", "collective-expander"),
+    *("op-expander", "zero-sized-hlo-elimination"),
+]
 _CLEAN_UP = ["tuple-simplifier", "algsimp", "constant-folding", "cse", "dce"]
 _RESTRUCTURING = [
     *("simplify-conditional", "simplify-while-loops", "while-loop-unroller"),

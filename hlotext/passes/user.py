@@ -60,7 +60,7 @@ def rewrite(*opcodes: str) -> Callable[[UserRule], Callable[[Module], bool]]:
         def apply(b: Rewriter, root: Instruction, op: ops.Op) -> Instruction | None:
             return rule(root, Editor(b)) if root is b.origin else None
 
-        return functools.wraps(rule)(lambda module: rules(module))  # type: ignore[return-value,arg-type,misc]
+        return functools.wraps(rule)(lambda module: rules(module))
 
     return make_pass
 

@@ -130,7 +130,7 @@ def _save(workspace: Workspace, path: str) -> str:
 
 @_command(":show [NAME]")
 def _show(workspace: Workspace, name: str | None = None) -> Reply:
-    """Show the module, a computation, or an instruction with its operands, users and source line."""
+    """Show the module, a computation, or an instruction with operands, users and source."""
     module = workspace.module
     if name is None:
         return Reply(print_module(module, brief=True), "hlo")
@@ -355,10 +355,11 @@ def _help(workspace: Workspace, topic: str | None = None) -> Reply | str:
     names = list(COMMANDS) if topic is None else [":" + topic.lstrip(":")]
     if names[0] not in COMMANDS:
         raise HloError(
-            f"there is no opcode or command {topic}{suggestion(str(topic), [*ops.BY_OPCODE, *COMMANDS])}"
+            "there is no opcode or command "
+            f"{topic}{suggestion(str(topic), [*ops.BY_OPCODE, *COMMANDS])}"
         )
     lines = [f"{COMMANDS[name].usage:23}{COMMANDS[name].run.__doc__}" for name in names]
-    intro = "Type an instruction, such as x = f32[2] constant({1, 2}) or y = add(x, x), or paste a module.\n"
+    intro = "Type x = f32[2] constant({1, 2}), then y = add(x, x), or paste a module.\n"
     return "\n".join([intro] * (topic is None) + lines)
 
 

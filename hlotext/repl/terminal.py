@@ -42,7 +42,7 @@ _STYLE = {
 }
 
 
-class HloLexer(RegexLexer):  # type: ignore[misc]
+class HloLexer(RegexLexer):
     tokens = {  # noqa: RUF012
         "root": [
             (r"//.*|/\*.*?\*/", token.Comment),
@@ -130,10 +130,8 @@ def _keys() -> KeyBindings:
 
 class Terminal:
     def __init__(self, workspace: Workspace) -> None:
-        self._workspace, self._console = (
-            workspace,
-            Console(highlight=False, markup=False, emoji=False),
-        )
+        self._workspace = workspace
+        self._console = Console(highlight=False, markup=False, emoji=False)
         self._session: PromptSession[str] = PromptSession(
             [("class:prompt", "hlo> ")],
             multiline=True,
@@ -185,9 +183,8 @@ def _page(text: str) -> bool:
     with subprocess.Popen(pager, shell=True, stdin=subprocess.PIPE, env=environment) as process:
         with contextlib.suppress(KeyboardInterrupt):
             process.communicate((text + "\n").encode(errors="replace"))
-        while (
-            process.returncode is None
-        ):  # Ctrl-C belongs to the pager, which still has the screen.
+        # Ctrl-C belongs to the pager, which still has the screen.
+        while process.returncode is None:
             with contextlib.suppress(KeyboardInterrupt):
                 process.wait()
     return process.returncode != 127

@@ -113,7 +113,7 @@ def _read_floats(words: Sequence[str], dtype: DType) -> Array:
     exact = np.array([float(word.partition("(")[0]) for word in words], np.float64)
     with np.errstate(all="ignore"):
         values = exact.astype(dtype.numpy)
-        for index in np.flatnonzero(~np.isfinite(values.astype(np.float64))):
+        for index in np.flatnonzero(~np.isfinite(values.astype(np.float64))).tolist():
             word = words[index]
             if "(" in word:
                 _set_payload(values, int(index), word, dtype)

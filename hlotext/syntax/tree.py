@@ -101,7 +101,8 @@ class _ScannerAsLexer(lark.lexer.Lexer):
         pass
 
     def lex(self, scanner: Any) -> Iterator[Any]:  # type: ignore[override]
-        return iter(scanner)
+        tokens: Iterator[Any] = iter(scanner)
+        return tokens
 
 
 @functools.cache

@@ -18,9 +18,10 @@ def c_header(
     macro = prefix.upper()
     results = [(f"out{number}", shape) for number, shape in enumerate(signature.results)]
     lines = [
-        f"/* Built by hlotext for {target.architecture} Linux, cpu {target.cpu}, with up to {threads} thread(s).",
-        " * Link with -lm -pthread. Arrays are dense, row-major and aligned for their element type.",
-        " * An element narrower than a byte, a pred too, takes one byte and lies in its low bits. */",
+        f"/* Built by hlotext for {target.architecture} Linux, cpu {target.cpu},",
+        f" * with up to {threads} thread(s). Link with -lm -pthread.",
+        " * Arrays are dense, row-major and aligned for their element type.",
+        " * An element narrower than a byte, a pred too, lies in the low bits of one byte. */",
         f"#ifndef {macro}_HLOTEXT_H",
         f"#define {macro}_HLOTEXT_H",
         *_arrays(f"{macro}_ARGUMENT", signature.parameters),
@@ -34,7 +35,7 @@ def c_header(
         f"#define {macro}_MISALIGNED_SCRATCH {MISALIGNED}",
         "",
         "/* Runs the module once, and gives one of the three statuses above.",
-        " * The arguments are only read. No result may overlap another, an argument or the scratch.",
+        " * Arguments are only read. No result may overlap another, an argument or the scratch.",
         " * Calls may run at the same time if each has scratch memory of its own. */",
         "#ifdef __cplusplus",
         'extern "C"',

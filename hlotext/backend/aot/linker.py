@@ -34,7 +34,8 @@ def find_linker(target: Target) -> Linker:
         return Linker([sys.executable, "-m", "ziglang", "cc", "-target", triple])
     package = "gcc" if is_native else f"gcc-{target.architecture}-linux-gnu"
     raise HloError(
-        f"there is no linker for {target.architecture}; install {package}, or run: pip install ziglang. "
+        f"there is no linker for {target.architecture}; install {package}, or run: pip "
+        "install ziglang. "
         "--emit=object needs none"
     )
 

@@ -33,12 +33,10 @@ def _npy_header(shape: Shape) -> bytes:
 
 class MainWriter:
     def __init__(self, program: Program, signature: Signature, prefix: str) -> None:
-        self._program, self._unit, self._signature, self._prefix = (
-            program,
-            program.unit,
-            signature,
-            prefix,
-        )
+        self._program = program
+        self._unit = program.unit
+        self._signature = signature
+        self._prefix = prefix
         self._texts: dict[bytes, Value] = {}
         self._unit.external("dprintf", "i32", "i32", "ptr", "...")
         self._unit.external("snprintf", "i32", "ptr", "i64", "ptr", "...")
@@ -137,10 +135,8 @@ class MainWriter:
         self._fail_if(f, f.compare("ne", differs, 0), "error: %s is no .npy file", path)
         width = f.select(f.compare("eq", f.load("i8", f.offset(start, 6)), 1), 2, 4)
         self._c(f, "i64", "fread", length.pointer, 1, width, file)
-        header, size = (
-            f.stack(f"[{_LONGEST_HEADER + 1} x i8]", "header", 8),
-            f.least(length.get(), _LONGEST_HEADER),
-        )
+        header = f.stack(f"[{_LONGEST_HEADER + 1} x i8]", "header", 8)
+        size = f.least(length.get(), _LONGEST_HEADER)
         count = self._c(f, "i64", "fread", header, 1, size, file)
         is_bad = f.binary("or", f.compare("ne", count, length.get()), f.compare("eq", count, 0))
         self._fail_if(f, is_bad, "error: %s is cut off or damaged in its header", path)
@@ -243,11 +239,9 @@ class MainWriter:
 
     def _read_command_line(self, f: Function) -> tuple[Value, Value]:
         """A table of the input files' names, and the output folder."""
-        count, words, wanted = (
-            f.cast("sext", f.parameters[0], "i64"),
-            f.parameters[1],
-            len(self._signature.parameters),
-        )
+        count = f.cast("sext", f.parameters[0], "i64")
+        words = f.parameters[1]
+        wanted = len(self._signature.parameters)
         paths, folder = f.stack(f"[{wanted + 1} x ptr]", "arguments", 8), f.variable(NULL, "folder")
         at, found = f.variable(1, "at"), f.variable(0, "found")
         with f.repeat("word") as only_while:
@@ -267,7 +261,8 @@ class MainWriter:
         is_wrong = f.binary(
             "or", f.compare("ne", found.get(), wanted), f.compare("eq", folder.get(), NULL)
         )
-        usage = f"usage: %s {'IN0.npy ... ' * bool(wanted)}-o DIR\nIt takes {wanted} file(s), and writes out0.npy, ... in DIR.%s"
+        usage = f"usage: %s {'IN0.npy ... ' * bool(wanted)}-o DIR\n"
+        usage += f"It takes {wanted} file(s), and writes out0.npy, ... in DIR.%s"
         self._fail_if(
             f, is_wrong, usage, f.field(words, 0, "ptr").get(), self._text(listed), status=2
         )

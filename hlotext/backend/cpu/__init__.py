@@ -39,10 +39,8 @@ class CpuBackend:
 
 
 def cpu_program(module: Module, options: Options, target: Target | None = None) -> Program:
-    target, pipeline = (
-        target or find_target(options.cpu),
-        Pipeline(module.clone(), "cpu", options.disable_passes),
-    )
+    target = target or find_target(options.cpu)
+    pipeline = Pipeline(module.clone(), "cpu", options.disable_passes)
     pipeline.run_until_fusion()
     if pipeline.is_enabled("fusion"):
         pack_constant_weights(pipeline.module, target)

@@ -123,11 +123,10 @@ class Evaluator:
         """At the first lane. Outer loops' terms come first, so that LLVM can hoist their sum."""
         key = frozenset(index.terms.items())
         if key not in self._sums:
-            order = {axis: depth for depth, axis in enumerate(self.counters)}
+            order = dict[object, int]((axis, n) for n, axis in enumerate(self.counters))
+            depth = {a: max((order.get(x, 0) for x in a.depends), default=-1) for a in index.terms}
             total: Int = 0
-            for atom in sorted(
-                index.terms, key=lambda a: max((order.get(x, 0) for x in a.depends), default=-1)
-            ):  # type: ignore[call-overload]
+            for atom in sorted(depth, key=depth.__getitem__):
                 total = self.f.add(total, self.f.multiply(self._atom(atom), index.terms[atom]))
             self._sums[key] = total
         return self.f.add(self._sums[key], index.constant)
@@ -214,12 +213,10 @@ class Evaluator:
             self._store(store, value)
 
     def _store(self, store: Store, value: Value) -> None:
-        f, lanes, stride, size = (
-            self.f,
-            self.lanes,
-            self._stride(store.index),
-            store.buffer.dtype.nbytes,
-        )
+        f = self.f
+        lanes = self.lanes
+        stride = self._stride(store.index)
+        size = store.buffer.dtype.nbytes
         if not lanes or stride == 1:
             live = f.shuffle(value, None, range(lanes.live)) if lanes else value
             f.store(live, self.address(store.buffer, store.index), size)

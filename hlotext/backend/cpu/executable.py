@@ -30,7 +30,7 @@ _MAX_EVENTS = 1 << 20
 _HOST_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))
 
 
-class _Descriptor(np.ndarray):  # type: ignore[type-arg]
+class _Descriptor(np.ndarray):
     """The native function owns this, and through it all that the fields point to."""
 
     keeps: list[Any]
@@ -83,7 +83,7 @@ class _HostCalls:
 
 
 def _array_at(address: int | None, shape: Shape) -> Array:
-    memory = (ctypes.c_char * shape.nbytes).from_address(address or 1)
+    memory: Any = (ctypes.c_char * shape.nbytes).from_address(address or 1)
     return np.ndarray(shape.dims, shape.dtype.numpy, memory)
 
 
@@ -107,16 +107,12 @@ class CpuExecutable(Executable):
 
     def _describe(self, program: Program, options: Options) -> Array:
         code = machine.object_code(program.unit.text(), program.target)
-        library, host = (
-            machine.link(code, [ENTRY], runtime().imports),
-            _HostCalls(program.host_calls, options),
-        )
+        library = machine.link(code, [ENTRY], runtime().imports)
+        host = _HostCalls(program.host_calls, options)
         arena, shift = aligned_block(self.temp_bytes)
         constants = np.array([x.ctypes.data for x in program.plan.constants], np.uint64)
-        arguments, results = (
-            [shape for _, shape in self.signature.parameters],
-            self.signature.results,
-        )
+        arguments = [shape for _, shape in self.signature.parameters]
+        results = self.signature.results
         sizes = np.array([size for shape in arguments + results for size in shape.dims], np.int64)
         callbacks: list[Callable[..., Any]] = [self._convert_and_call, host.raise_failure]
         fields = {

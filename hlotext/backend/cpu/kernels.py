@@ -7,14 +7,16 @@ from collections.abc import Sequence
 
 from hlotext.backend.cpu.matmul import RowProduct, emit_product, product_cycles, tiled_product
 from hlotext.backend.cpu.nests import emit_nest
-from hlotext.backend.cpu.ranges import Grid, balanced, blocks, ceil_div
+from hlotext.backend.cpu.ranges import Grid, Ranges, balanced, blocks, ceil_div
 from hlotext.backend.cpu.scatter import emit_scatter
 from hlotext.backend.cpu.schedule import Schedule, choose_schedule
 from hlotext.backend.cpu.sorts import emit_sort
+from hlotext.backend.cpu.target import Target
 from hlotext.backend.cpu.transposes import TILE
-from hlotext.backend.cpu.workers import KernelFunction
+from hlotext.backend.cpu.workers import KernelFunction, Worker
 from hlotext.backend.kernel.index import Axis
 from hlotext.backend.kernel.partials import Partials
+from hlotext.backend.kernel.products import Product
 from hlotext.backend.kernel.program import Buffer, Kernel, Nest, Role, Scatter, Sort, volume
 
 _BYTES_PER_CYCLE = 12
@@ -45,7 +47,7 @@ def emit_kernel(function: KernelFunction, kernel: Kernel) -> None:
 
 
 def _memory_cycles(nest: Nest) -> float:
-    buffers = {x.buffer for x in (*nest.loads(), *nest.stores, *nest.results)}  # type: ignore[attr-defined]
+    buffers = {x.buffer for x in nest.loads()} | {x.buffer for x in nest.stores + nest.results}
     sizes = [
         min(b.size, 2 * nest.points) * b.dtype.nbytes for b in buffers if b.role is not Role.LOCAL
     ]
@@ -122,29 +124,13 @@ def _emit_rows(
     locals_: Sequence[Buffer],
 ) -> None:
     *outer, row = rows
-    target, is_summed = function.target, any(row in nest.reduced for nest in nests)
-    products = {
-        n: p
-        for n in nests
-        if row in n.axes
-        and (p := tiled_product(n, row))
-        and _has_rows(p.batch + p.rows, rows, p.rows)
-    }
-    cycles = sum(
-        product_cycles(products[n], target)
-        if n in products
-        else max(choose_schedule(n, {}, target).cycles, _memory_cycles(n))
-        for n in nests
-    )
+    products = {nest: found for nest in nests if (found := _row_product(nest, rows))}
+    cycles = sum(_stage_cycles(nest, products.get(nest), function.target) for nest in nests)
+    is_summed = any(row in nest.reduced for nest in nests)
     tasks = function.task_count(cycles, 2) if is_summed else function.task_count(cycles)
-    span = balanced(
-        row.extent,
-        ceil_div(volume(rows), tasks),
-        math.gcd(block, 64) if block < row.extent and not products else block if products else 64,
-    )
-    block = min(block, span)
+    multiple = block if products else math.gcd(block, 64) if block < row.extent else 64
+    span = balanced(row.extent, ceil_div(volume(rows), tasks), multiple)
     grid = Grid(dict.fromkeys(outer, 1) | {row: span})
-    cell = Grid(dict.fromkeys(outer, 1) | {row: block})
     part = Axis("part", grid.count)
     partials = {
         n: Partials(n, part, f"partial{k}") for k, n in enumerate(nests) if row in n.reduced
@@ -152,31 +138,59 @@ def _emit_rows(
     for buffer in (buffer for found in partials.values() for buffer in found.buffers):
         function.share(buffer)
     with function.worker(grid.count, cycles) as worker:
-        f, e = worker.f, worker.e
-        memory = {b: worker.private(b.nbytes // volume(rows) * block) for b in locals_}
-        emitters = {nest: RowProduct(worker, product, cell) for nest, product in products.items()}
+        stages = [products.get(n) or (partials[n].add if n in partials else n) for n in nests]
+        emitter = _BlockEmitter(worker, stages, rows, min(block, span), locals_)
         for task in worker.tasks():
-            e.bind_axis(part, task)
-            ranges = grid.cell(f, task)
+            worker.e.bind_axis(part, task)
             for found in partials.values():
-                emit_nest(e, found.clear, {})
-            for ranges[row] in blocks(f, ranges[row], block, "block"):
-                first = Grid({axis: axis.extent for axis in rows}).origin(f, ranges)
-                for buffer in locals_:
-                    worker.place(
-                        buffer, memory[buffer], f.multiply(first, buffer.size // volume(rows))
-                    )
-                for nest in nests:
-                    if nest in emitters:
-                        emitters[nest].emit(ranges)
-                    else:
-                        emit_nest(e, partials[nest].add if nest in partials else nest, ranges)
+                emit_nest(worker.e, found.clear, {})
+            emitter.emit(grid.cell(worker.f, task))
     for found in partials.values():
         _emit_finish(function, found.finish)
 
 
-def _has_rows(axes: Sequence[Axis], rows: tuple[Axis, ...], own: Sequence[Axis]) -> bool:
-    return set(axes) == set(rows) and rows[-1] in own
+class _BlockEmitter:
+    """Takes a task's rows through all the stages, a block of them at a time."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        stages: Sequence[Nest | Product],
+        rows: tuple[Axis, ...],
+        block: int,
+        locals_: Sequence[Buffer],
+    ) -> None:
+        self._worker, self._rows, self._block = worker, rows, block
+        self._memory = {b: worker.private(b.nbytes // volume(rows) * block) for b in locals_}
+        cell = Grid(dict.fromkeys(rows[:-1], 1) | {rows[-1]: block})
+        self._stages = [x if isinstance(x, Nest) else RowProduct(worker, x, cell) for x in stages]
+
+    def emit(self, task: Ranges) -> None:
+        worker, f, rows = self._worker, self._worker.f, self._rows
+        for block in blocks(f, task[rows[-1]], self._block, "block"):
+            ranges = task | {rows[-1]: block}
+            first = Grid({axis: axis.extent for axis in rows}).origin(f, ranges)
+            for buffer, memory in self._memory.items():
+                worker.place(buffer, memory, f.multiply(first, buffer.size // volume(rows)))
+            for stage in self._stages:
+                if isinstance(stage, Nest):
+                    emit_nest(worker.e, stage, ranges)
+                else:
+                    stage.emit(ranges)
+
+
+def _row_product(nest: Nest, rows: tuple[Axis, ...]) -> Product | None:
+    """The nest as a product whose rows are the kernel's."""
+    product = tiled_product(nest, rows[-1]) if rows[-1] in nest.axes else None
+    if product and {*product.batch, *product.rows} == set(rows) and rows[-1] in product.rows:
+        return product
+    return None
+
+
+def _stage_cycles(nest: Nest, product: Product | None, target: Target) -> float:
+    if product:
+        return product_cycles(product, target)
+    return max(choose_schedule(nest, {}, target).cycles, _memory_cycles(nest))
 
 
 def _emit_finish(function: KernelFunction, nest: Nest) -> None:

@@ -32,7 +32,7 @@ _machine = functools.cache(_new_machine)
 
 
 def _prepared(text: str, target: Target) -> Any:
-    """Vectors and loops are explicit, so only the passes that turn stack slots into registers pay."""
+    """Vectors and loops are explicit, so only passes that turn stack slots into registers pay."""
     machine, module = _machine(target), llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()

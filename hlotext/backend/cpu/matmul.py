@@ -91,12 +91,10 @@ class Tiling:
         return None if across is None or along is None else (across, along)
 
     def _right_stride(self) -> int | None:
-        """The step along the sum, if the right factor is packed already or only a few rows use it."""
-        right, last, reduced = (
-            self.product.right,
-            self.product.columns[-1],
-            self.product.nest.reduced,
-        )
+        """The step along the sum, if the right factor is packed already or few rows use it."""
+        right = self.product.right
+        last = self.product.columns[-1]
+        reduced = self.product.nest.reduced
         if not isinstance(right, Load) or right.guard is not None or right.index.stride(last) != 1:
             return None
         if self.panels.sizes[last] != self.width or last.extent % self.width:
@@ -159,7 +157,7 @@ class ProductEmitter:
         self._packed = self._f.variable(-1, "packed")
 
     def needs_packing(self, key: Int) -> Value | None:
-        """Whether this thread's panels are not yet those that the key stands for. None for always."""
+        """Whether this thread's panels are not yet those of this key. None for always."""
         if self._t.depths.count > 1:
             return None
         is_new = self._f.compare("ne", self._packed.get(), key)
@@ -268,7 +266,7 @@ def _heights(rows: Int, most: int) -> list[tuple[int, Int]]:
 
 
 class RowProduct:
-    """A product as one stage of a row kernel. Its panels stay packed while the batch is the same."""
+    """A product as a stage of a row kernel. Its panels stay packed within one batch."""
 
     def __init__(self, worker: Worker, product: Product, rows: Grid) -> None:
         self._f, self._rows = worker.f, rows

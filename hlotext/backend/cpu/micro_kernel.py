@@ -26,11 +26,9 @@ def micro_kernel(unit: Unit, dtype: DType, height: int, width: int, target: Targ
 
     It works on `height` rows at a time, and may write up to that many sums past the last row.
     """
-    name, element, lanes = (
-        f"multiply.{dtype}.{height}x{width}",
-        scalar_type(dtype),
-        target.lanes(dtype),
-    )
+    name = f"multiply.{dtype}.{height}x{width}"
+    element = scalar_type(dtype)
+    lanes = target.lanes(dtype)
     if name in unit:
         return name
     takes = parameters(sums="ptr", adds="i1", left="ptr", row_step="i64", left_step="i64")
@@ -50,10 +48,8 @@ def micro_kernel(unit: Unit, dtype: DType, height: int, width: int, target: Targ
             for total, place in zip(totals, places, strict=True):
                 total.set(f.load(vector, f.offset(corner, place, element), dtype.nbytes))
         with f.loop(0, depth, hint="k") as k:
-            start, along = (
-                f.offset(right, f.multiply(k, right_step), element),
-                f.multiply(k, left_step),
-            )
+            start = f.offset(right, f.multiply(k, right_step), element)
+            along = f.multiply(k, left_step)
             columns = [
                 f.load(vector, f.offset(start, n, element), dtype.nbytes)
                 for n in range(0, width, lanes)

@@ -51,8 +51,8 @@ def loops(
 
 def _steps(f: llvm.Function, part: Range, width: int, hint: str) -> Iterator[tuple[Int, int]]:
     tails = sorted({size % width for size in part.sizes} - {0})
-    rest = f.remainder(part.count, width) if tails else 0
-    full = f.subtract(part.count, rest)
+    rest = f.remainder(part.length, width) if tails else 0
+    full = f.subtract(part.length, rest)
     if max(part.sizes) >= width:
         with f.loop(part.start, full, width, hint, may_be_empty=min(part.sizes) < width) as counter:
             yield counter, width
@@ -168,7 +168,7 @@ def _fill_tile(e: Evaluator, load: Load, memory: Value, parts: Ranges) -> Value:
             is_short = min(part.sizes) < least
             start = f.least(part.start, axis.extent - least) if is_short else part.start
             e.bind_axis(axis, start)
-            counts.append(f.greatest(part.count, least) if is_short else part.count)
+            counts.append(f.greatest(part.length, least) if is_short else part.length)
         source, stride = e.address(load.buffer, load.index), load.index.terms[vector]
         f.call("void", transposer(e.unit, load.dtype, e.target), memory, source, stride, *counts)
         return f.offset(

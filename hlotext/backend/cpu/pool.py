@@ -21,16 +21,8 @@ from hlotext.backend.cpu.target import MAX_THREADS, Target
 
 POOL = "hlotext_pool"
 # Byte offsets. Fields that different threads write lie in different cache lines.
-_EPOCH, _SLEEPERS, _BUSY, _STARTED, _STATE, _FUNCTION, _FRAME, _JOB = (
-    0,
-    64,
-    128,
-    136,
-    8,
-    16,
-    24,
-    192,
-)
+_EPOCH, _STATE, _FUNCTION, _FRAME = 0, 8, 16, 24
+_SLEEPERS, _BUSY, _STARTED, _JOB = 64, 128, 136, 192
 _LINE = 128
 """A job is its number of threads, then a line for each: next task, end, whose run it is on."""
 POOL_BYTES = _JOB + _LINE * (MAX_THREADS + 1)

@@ -150,11 +150,9 @@ class Program:
         return cycles
 
     def _copy(self, f: Function, copy: Copy) -> float:
-        nbytes, source, target = (
-            copy.source.nbytes,
-            self._address(f, copy.source),
-            self._address(f, copy.target),
-        )
+        nbytes = copy.source.nbytes
+        source = self._address(f, copy.source)
+        target = self._address(f, copy.target)
         if nbytes <= _LARGEST_PLAIN_COPY or self._threads == 1:
             f.copy_bytes(target, source, nbytes)
             return nbytes / 16
@@ -243,7 +241,7 @@ class Program:
         return "clock"
 
     def _recorder(self) -> str:
-        """The timer is a count, a capacity, the thread to time, and then rows of (step, start, end)."""
+        """A timer is a count, a capacity, the thread to time, then rows of (step, start, end)."""
         if "record" not in self.unit:
             f = self.unit.function("record", parameters(timer="ptr", step="i64", start="i64"))
             timer, step, start = f.parameters

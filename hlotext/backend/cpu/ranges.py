@@ -12,9 +12,9 @@ from hlotext.backend.kernel.index import Axis, Index, weighted_sum
 
 class Range(NamedTuple):
     start: Int
-    count: Int
+    length: Int
     sizes: frozenset[int]
-    """Every value that count can have. Each ragged vector tail gets code of its own."""
+    """Every value that length can have. Each ragged vector tail gets code of its own."""
 
 
 Ranges = dict[Axis, Range]
@@ -43,7 +43,7 @@ def block_at(f: Function, outer: Range, start: Int, size: int) -> Range:
     sizes.discard(0)
     if len(sizes) == 1:
         return Range(start, min(sizes), frozenset(sizes))
-    rest = f.subtract(f.add(outer.start, outer.count), start)
+    rest = f.subtract(f.add(outer.start, outer.length), start)
     return Range(start, f.least(rest, size), frozenset(sizes))
 
 
@@ -52,7 +52,7 @@ def blocks(f: Function, outer: Range, size: int, hint: str) -> Iterator[Range]:
     if size >= max(outer.sizes):
         yield outer
         return
-    with f.loop(outer.start, outer.count, size, hint) as start:
+    with f.loop(outer.start, outer.length, size, hint) as start:
         yield block_at(f, outer, start, size)
 
 
@@ -98,7 +98,7 @@ class Grid:
     def points(self, f: Function, ranges: Ranges) -> Int:
         total: Int = 1
         for axis in self.sizes:
-            total = f.multiply(total, ranges[axis].count)
+            total = f.multiply(total, ranges[axis].length)
         return total
 
     def _weights(self, stride: int) -> Iterator[tuple[Axis, int]]:

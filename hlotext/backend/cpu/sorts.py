@@ -32,10 +32,8 @@ def _radix_row(worker: Worker, sort: Sort) -> None:
     assert isinstance(move.value, Load)
     e.bind_axis(sort.left, 0)
     e.bind_axis(sort.right, 0)
-    target, source = (
-        e.address(move.buffer, move.index),
-        e.address(move.value.buffer, move.value.index),
-    )
+    target = e.address(move.buffer, move.index)
+    source = e.address(move.value.buffer, move.value.index)
     spare = worker.private(length * move.buffer.dtype.nbytes)
     name = _radix_sort(e.unit, scalar_type(move.buffer.dtype), move.buffer.dtype.nbytes)
     e.f.call("void", name, target, source, spare, length)

@@ -16,7 +16,7 @@ from hlotext.ir.errors import HloError, suggestion
 _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe", "xsave")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
-CPUS = {
+CPUS: dict[str, dict[str, tuple[str, ...]]] = {
     "x86-64": {"x86-64": (), "x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4},
     "aarch64": {"generic": ("neon",)},
 }

@@ -16,7 +16,7 @@ def block_size(dtype: DType, target: Target) -> int:
 def transposer(unit: Unit, dtype: DType, target: Target) -> str:
     """A function that sets tile[column * TILE + row] = source[row * stride + column].
 
-    There must be a block's worth of rows and of columns: a ragged last block overlaps its neighbour.
+    It needs a block's worth of rows and of columns: a ragged last block overlaps its neighbour.
     """
     name, element, size = f"transpose.i{dtype.bits}", f"i{dtype.bits}", block_size(dtype, target)
     if name in unit:

@@ -46,8 +46,10 @@ def import_cupy() -> Any:
         import cupy
     except ImportError as error:
         raise HloError(
-            f"the gpu device needs CuPy, which cannot be imported ({str(error).strip().splitlines()[0]}); run "
-            f"pip install 'hlotext[cuda13]', or 'hlotext[cuda12]' for an older driver or card; {_INSTEAD}"
+            "the gpu device needs CuPy, which cannot be imported "
+            f"({str(error).strip().splitlines()[0]}); run "
+            "pip install 'hlotext[cuda13]', or 'hlotext[cuda12]' for an older driver or "
+            f"card; {_INSTEAD}"
         ) from None
     runtime = cupy.cuda.runtime
     try:
@@ -55,12 +57,14 @@ def import_cupy() -> Any:
     except runtime.CUDARuntimeError as error:
         if error.status != _OLD_DRIVER:
             raise HloError(
-                f"CUDA finds no GPU ({error}); check nvidia-smi and CUDA_VISIBLE_DEVICES; {_INSTEAD}"
+                f"CUDA finds no GPU ({error}); check nvidia-smi and CUDA_VISIBLE_DEVICES; "
+                f"{_INSTEAD}"
             ) from None
         if not runtime.driverGetVersion():
             raise HloError(f"no NVIDIA driver is installed; install one; {_INSTEAD}") from None
         raise HloError(
-            f"the NVIDIA driver is too old for this CuPy; update it, or install 'hlotext[cuda12]'; {_INSTEAD}"
+            "the NVIDIA driver is too old for this CuPy; update it, or install "
+            f"'hlotext[cuda12]'; {_INSTEAD}"
         ) from None
     return cupy
 
@@ -115,7 +119,8 @@ class CupyDevice:
         except MemoryError:
             free = format_bytes(self.cupy.cuda.runtime.memGetInfo()[0])
             raise HloError(
-                f"the module needs {format_bytes(nbytes)} more of the GPU's memory, but only {free} is free"
+                f"the module needs {format_bytes(nbytes)} more of the GPU's memory, but "
+                f"only {free} is free"
             ) from None
         return Memory(pointer.ptr, nbytes, pointer)
 
@@ -149,7 +154,7 @@ class CupyDevice:
 
 
 def _cupy_type(shape: Shape) -> np.dtype[Any]:
-    """CuPy has no type narrower than 16 bits but its bytes and bool, so those travel as their bits."""
+    """Below 16 bits CuPy has only bytes and bool, so the other types travel as their bits."""
     dtype = shape.dtype
     is_known = dtype.bits >= 16 or dtype in (dtypes.PRED, dtypes.S8, dtypes.U8)
     return dtype.numpy if is_known else np.dtype(np.uint8)

@@ -118,7 +118,8 @@ class Evaluator:
                 text = self._counters[atom]
                 constant += weight * point * (atom is self._pack[0])
             elif isinstance(atom, Division):
-                text = f"(({self.offset(atom.dividend, point)}) {'%' if atom.is_remainder else '/'} {atom.divisor})"
+                sign = "%" if atom.is_remainder else "/"
+                text = f"(({self.offset(atom.dividend, point)}) {sign} {atom.divisor})"
             else:
                 text = f"{self.index_type}({self.value(atom.value, point)})"
             terms.append(text if weight == 1 else f"{text} * {weight}")

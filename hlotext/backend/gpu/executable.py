@@ -69,54 +69,51 @@ class GpuExecutable(Executable):
 
     def _run(self, values: Sequence[Any], events: list[Event] | None) -> list[Any]:
         device, shapes = self._device, self.signature.results
-        named = list(zip(values, self.signature.parameters, strict=True))
-        resident = [
-            device.resident(value, f"parameter {name}", shape) for value, (name, shape) in named
-        ]
-        stays = any(resident)
-        fresh = [
-            device.allocate(shape.nbytes) if stays and n not in self._plan.donated else None
-            for n, shape in enumerate(shapes)
-        ]
+        named = zip(values, self.signature.parameters, strict=True)
+        resident = [device.resident(x, f"parameter {name}", shape) for x, (name, shape) in named]
+        stays, donated = any(resident), self._plan.donated
+        # These come from the caller's stream, so they are allocated before the call waits for it.
+        fresh = {
+            n: device.allocate(x.nbytes) for n, x in enumerate(shapes) if stays and n not in donated
+        }
         with self._runner() as runner:
-            arguments = []
-            for number, (memory, (value, (name, shape))) in enumerate(
-                zip(resident, named, strict=True)
-            ):
-                is_donated = number in self._plan.donated.values()
-                if memory is None or (is_donated and _overlaps(number, resident)):
-                    own = (
-                        device.allocate(shape.nbytes)
-                        if is_donated
-                        else self._staged(runner, Space.ARGUMENT, number, shape.nbytes)
-                    )
-                    if memory is None:
-                        runner.queue.upload(own, to_array(value, f"parameter {name}", shape))
-                    else:
-                        runner.queue.copy(0, own, memory)
-                    memory = own
-                arguments.append(memory)
+            arguments = [self._argument(runner, n, x, resident) for n, x in enumerate(values)]
+            placed = fresh | {n: arguments[argument] for n, argument in donated.items()}
             results = [
-                arguments[self._plan.donated[n]]
-                if n in self._plan.donated
-                else fresh[n] or self._staged(runner, Space.RESULT, n, shape.nbytes)
+                placed.get(n) or self._staged(runner, Space.RESULT, n, shape.nbytes)
                 for n, shape in enumerate(shapes)
             ]
             runner.marks = None if events is None else []
             runner.run(arguments, results)
-            if events is not None and runner.marks:
-                since = lambda mark: runner.queue.seconds_between(runner.marks[0][1], mark)  # type: ignore[index]  # noqa: E731
-                events += [
-                    Event(*step_name(step), since(start), since(end))
-                    for step, start, end in runner.marks
-                ]
+            if events is not None:
+                events += _events_of(runner)
             if stays:
                 return list(map(device.as_array, results, shapes))
-            require_memory(sum(shape.nbytes for shape in shapes))
-            arrays = [np.empty(shape.dims, shape.dtype.numpy) for shape in shapes]
-            for array, memory in zip(arrays, results, strict=True):
-                runner.queue.download(array, memory)
-            return arrays
+            return self._downloaded(runner, results)
+
+    def _argument(
+        self, runner: Runner, number: int, value: Any, resident: Sequence[Memory | None]
+    ) -> Memory:
+        (name, shape), memory = self.signature.parameters[number], resident[number]
+        if number not in self._plan.donated.values():
+            own = memory or self._staged(runner, Space.ARGUMENT, number, shape.nbytes)
+        elif memory is None or _overlaps(number, resident):
+            own = self._device.allocate(shape.nbytes)
+            self._device.synchronise()  # The pool may hand out memory that other work still uses.
+        else:
+            own = memory
+        if memory is None:
+            runner.queue.upload(own, to_array(value, f"parameter {name}", shape))
+        elif own is not memory:
+            runner.queue.copy(0, own, memory)
+        return own
+
+    def _downloaded(self, runner: Runner, results: Sequence[Memory]) -> list[Array]:
+        require_memory(self.signature.nested_result.nbytes)
+        arrays = [np.empty(shape.dims, shape.dtype.numpy) for shape in self.signature.results]
+        for array, memory in zip(arrays, results, strict=True):
+            runner.queue.download(array, memory)
+        return arrays
 
     def _staged(self, runner: Runner, space: Space, number: int, nbytes: int) -> Memory:
         """The same memory in every call, so that a graph can be replayed."""
@@ -144,6 +141,13 @@ class GpuExecutable(Executable):
         events: list[Event] = []
         self._run(arrays, events)
         return events
+
+
+def _events_of(runner: Runner) -> Iterator[Event]:
+    marks = runner.marks or []
+    for step, *ends in marks:
+        start, end = (runner.queue.seconds_between(marks[0][1], mark) for mark in ends)
+        yield Event(*step_name(step), start, end)
 
 
 def _overlaps(number: int, memories: Sequence[Memory | None]) -> bool:

@@ -54,15 +54,7 @@ def emit_result(
         with code.when(is_active), e.scope():
             e.store_all(nest.stores)
         return
-    totals = [
-        [[code.variable(C_TYPES[x.dtype], "0", "total") for _ in range(packs[0])] for x in r.init]
-        if r.kind is None
-        else [
-            [code.variable(C_TYPES[x.dtype], e.value(x), "total") for _ in range(packs[0])]
-            for x in r.init
-        ]
-        for r in nest.reductions
-    ]
+    totals = [_new_totals(e, reduction, packs[0]) for reduction in nest.reductions]
     with code.when(is_active), e.scope():
         _start_ordered(e, nest, totals)
         first = f"{team.part} * {team.size} + {team.rank}" if team.parts > 1 else team.rank
@@ -85,6 +77,15 @@ def emit_result(
         e.store_all(nest.results)
 
 
+def _new_totals(e: Evaluator, reduction: Reduction, pack: int) -> list[list[str]]:
+    """A general reducer's init may load, which only an active thread can, so it is set later."""
+    starts = [(x, e.value(x) if reduction.kind else "0") for x in reduction.init]
+    return [
+        [e.code.variable(C_TYPES[x.dtype], start, "total") for _ in range(pack)]
+        for x, start in starts
+    ]
+
+
 def _start_ordered(e: Evaluator, nest: Nest, totals: list[list[list[str]]]) -> None:
     for reduction, own in zip(nest.reductions, totals, strict=True):
         for init, values in zip(reduction.init, own, strict=True) if reduction.kind is None else ():
@@ -99,9 +100,8 @@ def _accumulate(e: Evaluator, reduction: Reduction, totals: list[list[str]], poi
         op, operands = ("fma", first.args) if is_product else (reduction.kind, (first,))
         for point in range(points):
             total = totals[0][point % len(totals[0])]
-            e.code.do(
-                f"{total} = {render(op, dtype, dtype, [*(e.value(x, point) for x in operands), total])}"
-            )
+            values = [e.value(x, point) for x in operands]
+            e.code.do(f"{total} = {render(op, dtype, dtype, [*values, total])}")
         return
     elements = [e.values(x) for x in reduction.inputs]
     with e.scope():

@@ -86,8 +86,8 @@ class Gemm(NamedTuple):
     scalar: DType
     """The type of alpha and beta."""
 
-    name = "cublasGemmStridedBatchedEx"  # type: ignore[misc]
-    scratch_bytes = 0  # type: ignore[misc]
+    name: str = "cublasGemmStridedBatchedEx"
+    scratch_bytes: int = 0
 
     @property
     def updates(self) -> dict[int, int]:

@@ -63,10 +63,8 @@ def _with_inputs_kept(
     for load in (load for nest in nests for load in dict.fromkeys(nest.loads())):
         loads[load.buffer].append(load)
     for buffer, found in loads.items() if count > 1 else ():
-        share, room = (
-            buffer.size // count,
-            _SHARED_BYTES - sum(x.nbytes // count + 16 for x in locals_),
-        )
+        share = buffer.size // count
+        room = _SHARED_BYTES - sum(x.nbytes // count + 16 for x in locals_)
         places = [load.index - row * share for load in found]
         is_own = buffer.size % count == 0 and all(at.low >= 0 and at.high < share for at in places)
         if (

@@ -90,14 +90,7 @@ class Runner:
             elif isinstance(part, Loop):
                 self._loop(part)
             elif isinstance(part, Branch):
-                value = self._read(part.selector)
-                self._block(
-                    part.branches[
-                        int(not value)
-                        if part.selector.nbytes == 1
-                        else min(value, len(part.branches) - 1)
-                    ]
-                )
+                self._block(self._chosen(part))
             else:
                 start = None if self.marks is None else self.queue.mark()
                 self._step(0, part)
@@ -110,6 +103,10 @@ class Runner:
             if loop.trip_count is None and not self._read(loop.goes_on):
                 break
             self._block(loop.body)
+
+    def _chosen(self, branch: Branch) -> list[Step]:
+        value, last = self._read(branch.selector), len(branch.branches) - 1
+        return branch.branches[int(not value) if branch.selector.nbytes == 1 else min(value, last)]
 
     def _read(self, scalar: Stored) -> int:
         value = np.zeros((), f"u{scalar.nbytes}")

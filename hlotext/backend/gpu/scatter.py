@@ -51,9 +51,8 @@ def _atomically(e: Evaluator, current: Expr, store: Store) -> None:
     if dtype.bits >= 32 and any(x is current for x in value.args[is_op(value, "fma") * 2 :]):
         cast = type_ if dtype.is_float else word
         if len(addends) == len(value.args) - 1 and (is_op(value, "add") or is_op(value, "fma")):
-            code.do(
-                f"atomicAdd(({cast}*){address}, {' * '.join(f'{cast}({e.value(x)})' for x in addends)})"
-            )
+            product = " * ".join(f"{cast}({e.value(x)})" for x in addends)
+            code.do(f"atomicAdd(({cast}*){address}, {product})")
             return
     shift = code.let("int", f"(u64){address} % 4 * 8" if dtype.bits < 32 else "0", "shift")
     place = code.variable(f"{word}* const", f"({word}*)((u8*){address} - {shift} / 8)", "word")

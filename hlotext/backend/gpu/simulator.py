@@ -32,7 +32,7 @@ _Work = Callable[[], object] | tuple[int, int]
 
 
 class SimulatedDevice:
-    library_types = None
+    library_types: frozenset[str] | None = None
 
     def __init__(self, is_checked: bool = False) -> None:
         self.is_checked = is_checked
@@ -45,9 +45,8 @@ class SimulatedDevice:
 
     def allocate(self, nbytes: int) -> Memory:
         require_memory(nbytes)
-        block = np.full(
-            nbytes + 2 * ALIGNMENT, 0xFF, np.uint8
-        )  # A GPU's memory is not clean either.
+        # A GPU's memory is not clean either.
+        block = np.full(nbytes + 2 * ALIGNMENT, 0xFF, np.uint8)
         return Memory(block.ctypes.data + -block.ctypes.data % ALIGNMENT, nbytes, block)
 
     def new_queue(self) -> SimulatedQueue:
@@ -101,7 +100,8 @@ class SimulatedQueue:
         return callable(work) or self._done[work[0]] >= work[1]
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        self._recording = recorded = []
+        recorded: list[Callable[[], None]] = []
+        self._recording = recorded
         work()
         self._recording = None
 

@@ -70,7 +70,8 @@ def build_kernels(source: str, functions: Sequence[Launch], is_checked: bool) ->
         count = len(launch.buffers) + len(launch.numbers)
         arguments = ", ".join(f"Any{{values[{number}]}}" for number in range(count))
         callers.append(
-            f'extern "C" UNCHECKED void call_{launch.name}(void** values) {{ {launch.name}({arguments}); }}'
+            f'extern "C" UNCHECKED void call_{launch.name}(void** values) '
+            f"{{ {launch.name}({arguments}); }}"
         )
     any_type = (
         "struct Any { void* p; template <typename T> UNCHECKED operator T() { return (T)p; } };"

@@ -105,19 +105,16 @@ def emit_product(launches: Launches, product: Product) -> None:
             with (
                 code.loop("int", "0", _DEPTH, 1, "k") as k,
                 code.loop("int", "0", _EACH, 1, "m") as m,
+                code.loop("int", "0", _EACH, 1, "n") as n,
             ):
-                with code.loop("int", "0", _EACH, 1, "n") as n:
-                    a, b = (
-                        f"{t}[{k} * {_SIDE + 1} + {at} + {i} * {stride}]"
-                        for t, at, i in zip(tiles, (y, x), (m, n), strict=True)
-                    )
-                    total = f"{sums}[{m}][{n}]"
-                    added = render(
-                        "add", dtype, dtype, [total, render("mul", dtype, dtype, [a, b])]
-                    )
-                    code.do(
-                        f"{total} = {render('fma', dtype, dtype, [a, b, total]) if dtype.is_float else added}"
-                    )
+                a, b = (
+                    f"{t}[{k} * {_SIDE + 1} + {at} + {i} * {stride}]"
+                    for t, at, i in zip(tiles, (y, x), (m, n), strict=True)
+                )
+                total = f"{sums}[{m}][{n}]"
+                fused = render("fma", dtype, dtype, [a, b, total]) if dtype.is_float else None
+                added = render("add", dtype, dtype, [total, render("mul", dtype, dtype, [a, b])])
+                code.do(f"{total} = {fused or added}")
             code.barrier()
         with code.loop("int", "0", _EACH, 1, "m") as m, code.loop("int", "0", _EACH, 1, "n") as n:
             row, column = (

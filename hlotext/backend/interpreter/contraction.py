@@ -114,7 +114,7 @@ def _convolution(_: Interpreter, root: Instruction, op: ops.Convolution, *operan
     x, kernel = _factors(root, *operands)
     x = x.transpose(at.input_batch, *at.input_spatial, at.input_feature)
     kernel = kernel.transpose(*at.kernel_spatial, at.kernel_input_feature, at.kernel_output_feature)
-    kernel = np.flip(kernel, [axis for axis, w in enumerate(op.window) if w.rhs_reversal])
+    kernel = np.flip(kernel, tuple(axis for axis, w in enumerate(op.window) if w.rhs_reversal))
     groups = op.feature_group_count * op.batch_group_count
     inputs, outputs = kernel.shape[-2], kernel.shape[-1] // groups
     dims = (x.shape[0] // op.batch_group_count, *window_positions(x.shape[1:-1], op.window))

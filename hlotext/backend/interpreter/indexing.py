@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -94,7 +95,8 @@ def _scatter(machine: Interpreter, root: Instruction, op: ops.Scatter, *operands
     positions = _flat_positions(dims, batch, starts, sizes)[fits].reshape(-1)
     last = range(len(batch), updates[0].ndim)
     ordered = [np.moveaxis(x, op.update_window_dims, last) for x in updates]
-    values = [x[(*map(slice, batch), ...)][fits].reshape(-1) for x in ordered]
+    corner: Any = (*map(slice, batch), ...)
+    values = [x[corner][fits].reshape(-1) for x in ordered]
     return one_or_tuple(combine_at(machine, op.to_apply, targets, positions, values))
 
 

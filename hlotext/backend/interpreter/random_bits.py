@@ -71,7 +71,7 @@ def _philox_words(state: list[int], dims: Dims, is_wide: bool) -> tuple[list[int
     counter = state[1] + (state[2 % len(state)] << 64)
     low = np.arange(count, dtype=np.uint64) + state[1]
     high = (low < state[1]).astype(np.uint64) + (counter >> 64)
-    x = [low & _LOW, low >> _HALF, high & _LOW, high >> _HALF]
+    x: list[Array] = [low & _LOW, low >> _HALF, high & _LOW, high >> _HALF]
     key = [state[0] & 0xFFFFFFFF, state[0] >> 32]
     for _ in range(10):
         p, q = x[0] * 0xD2511F53, x[2] * 0xCD9E8D57

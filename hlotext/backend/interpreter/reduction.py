@@ -68,7 +68,7 @@ def window_views(x: Array, filler: Array, window: Window) -> Iterator[tuple[Any,
             slice(at * w.rhs_dilate, at * w.rhs_dilate + (count - 1) * w.stride + 1, w.stride)
             for at, w, count in zip(offset, window, places, strict=True)
         ]
-        yield offset, padded[(*ranges, ...)]
+        yield offset, np.asarray(padded[tuple(ranges)])
 
 
 @evaluates(ops.ReduceWindow)

@@ -27,10 +27,11 @@ from hlotext.ir.attributes import Dims
 from hlotext.ir.dtypes import S32, S64, U64, DType
 from hlotext.ir.module import Computation, Instruction
 from hlotext.ir.patterns import simple_reducer
+from hlotext.ir.shapes import TupleShape
 from hlotext.passes.queries import is_elementwise, other_axes
 
 Request = tuple[Instruction, Position, Expr]
-"""An element. Where the guard is false the position may be out of range, and the value is unused."""
+"""An element. Where the guard is false the position may be out of range: the value is unused."""
 Steps = Generator[Request, Value, Value]
 """Yields the elements that it needs, so that a long chain of ops takes no Python stack."""
 
@@ -244,7 +245,9 @@ def apply_scalar(computation: Computation, arguments: Sequence[Value]) -> list[V
         elif isinstance(i.op, ops.Constant):
             operands = [values.constant(i.op.literal.array.reshape(()), i.dtype)]
         elif isinstance(i.op, ops.GetTupleElement):
-            before = sum(len(x.leaves()) for x in i.operands[0].shape.elements[: i.op.index])  # type: ignore[union-attr]
+            whole = i.operands[0].shape
+            assert isinstance(whole, TupleShape)
+            before = sum(len(x.leaves()) for x in whole.elements[: i.op.index])
             operands = operands[before : before + len(i.shape.leaves())]
         elif is_elementwise(i):
             operands = [lower_elementwise(i, operands)]

@@ -196,7 +196,8 @@ class Apply(Expr):
         self.depends = depends
 
 
-TRUE, FALSE = Const(True, PRED), Const(False, PRED)
+TRUE: Expr = Const(True, PRED)
+FALSE: Expr = Const(False, PRED)
 
 _FOLD: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,

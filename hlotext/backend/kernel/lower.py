@@ -70,10 +70,8 @@ def kernel_name(instruction: Instruction, number: int) -> str:
 
 def copy_kernel(nbytes: int) -> Kernel:
     axis = Axis("i", nbytes)
-    source, target = (
-        Buffer("source", U8, nbytes, Role.INPUT),
-        Buffer("target", U8, nbytes, Role.OUTPUT),
-    )
+    source = Buffer("source", U8, nbytes, Role.INPUT)
+    target = Buffer("target", U8, nbytes, Role.OUTPUT)
     nest = Nest((axis,), (Store(target, axis.index, Load(source, axis.index)),))
     return Kernel(f"copy_{nbytes}", [source], [target], [nest])
 

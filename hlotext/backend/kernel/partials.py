@@ -22,11 +22,9 @@ class Partials:
         self.buffers: list[Buffer] = []
         clears, writes, adds, totals = [], [], [], []
         for number, reduction in enumerate(nest.reductions):
-            (init,), (total,), dtype = (
-                reduction.init,
-                reduction.accumulators,
-                reduction.init[0].dtype,
-            )
+            (init,) = reduction.init
+            (total,) = reduction.accumulators
+            dtype = reduction.init[0].dtype
             stored = U8 if dtype is PRED else dtype
             buffer = Buffer(f"{name}_{number}", stored, stride * part.extent, Role.LOCAL)
             old: Expr = Load(buffer, place).ne(0) if dtype is PRED else Load(buffer, place)

@@ -54,9 +54,8 @@ def domain_of(hero: Instruction, rows: tuple[Axis, ...]) -> Domain:
     else:
         assert isinstance(op, ops.ReduceWindow)
         sizes = [w.size for w in op.window]
-    axes, result = axes_over(dims, "i", rows)
-    reduced, point = axes_over(sizes, "r")
-    return Domain(axes, reduced, result, point)
+    (kept, at_result), (summed, at_point) = axes_over(dims, "i", rows), axes_over(sizes, "r")
+    return Domain(kept, summed, at_result, at_point)
 
 
 def lower_reduction(
@@ -87,8 +86,8 @@ def lower_reduction(
         return [reduction], [values.from_registers([total], types[0])]
     totals, new = variables("total", types), variables("element", types)
     combined = apply_scalar(op.callees[0], [*totals[1], *new[1]])
-    parts = [flat_storage(group, types) for group in (combined, inits, points)]
-    return [Reduction(totals[0], new[0], *parts)], totals[1]
+    after, start, taken = (flat_storage(group, types) for group in (combined, inits, points))
+    return [Reduction(totals[0], new[0], after, start, taken)], totals[1]
 
 
 def variables(name: str, types: Sequence[DType]) -> tuple[tuple[Variable, ...], list[Value]]:

@@ -1,4 +1,4 @@
-"""Lets arrays share memory where their lives allow it, which removes copies and updates in place."""
+"""Lets arrays share memory where their lives allow, which removes copies and updates in place."""
 
 from __future__ import annotations
 

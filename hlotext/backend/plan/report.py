@@ -37,7 +37,8 @@ def _lines(steps: list[Step], indent: str, libraries: Mapping[str, str]) -> Iter
             yield from _lines(step.body, inner, libraries)
         else:
             for number, block in enumerate(step.branches):
-                yield f"{indent}{step.instruction.name}: branch {number} of {_list([step.selector])}"
+                title = f"branch {number} of {_list([step.selector])}"
+                yield f"{indent}{step.instruction.name}: {title}"
                 yield from _lines(block, inner, libraries)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 
 from hlotext.ir import ops
 from hlotext.ir.module import Computation, Instruction
@@ -23,7 +24,7 @@ def schedule(computation: Computation) -> list[Instruction]:
     position = {i: n for n, i in enumerate(instructions)}
     waits = {i: len(set(i.operands)) for i in instructions}
     effects = list(filter(Effects().of, instructions))
-    following = dict(zip(effects, effects[1:], strict=False))
+    following = dict(itertools.pairwise(effects))
     for later in following.values():
         waits[later] += 1
     ready = [(False, position[i], i) for i in instructions if not waits[i]]

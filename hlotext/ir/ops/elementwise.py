@@ -46,7 +46,7 @@ class Elementwise(Op):
 class Transcendental(Elementwise):
     """A function that hardware approximates."""
 
-    accepts = INEXACT
+    accepts: ClassVar[tuple[Kind, ...]] = INEXACT
     result_accuracy: Text | None = None
 
 
@@ -142,7 +142,7 @@ class Floor(Elementwise):
 class Imag(Elementwise):
     """The imaginary part; 0 for a real number."""
 
-    accepts = INEXACT
+    accepts: ClassVar[tuple[Kind, ...]] = INEXACT
 
     def result_type(self, operand: DType) -> DType:
         return operand.component
@@ -198,7 +198,7 @@ class Popcnt(Elementwise):
 class Real(Elementwise):
     """The real part."""
 
-    accepts = INEXACT
+    accepts: ClassVar[tuple[Kind, ...]] = INEXACT
 
     def result_type(self, operand: DType) -> DType:
         return operand.component
@@ -271,7 +271,7 @@ class And(Elementwise):
 class Atan2(Elementwise):
     """The angle of the point whose ordinate is the first operand and whose abscissa the second."""
 
-    accepts = INEXACT
+    accepts: ClassVar[tuple[Kind, ...]] = INEXACT
 
 
 @op("divide", 2, EACH)

@@ -129,11 +129,9 @@ class Gather(Op):
 
     def infer(self, operands: Shapes, stated: Stated) -> Shape:
         x, indices = arrays(operands)
-        batching, sizes, vector = (
-            self.operand_batching_dims,
-            self.slice_sizes,
-            self.index_vector_dim,
-        )
+        batching = self.operand_batching_dims
+        sizes = self.slice_sizes
+        vector = self.index_vector_dim
         batch = _index_batch(indices, vector, "start_index_map", self.start_index_map, 1)
         _check_window("slice_sizes", sizes, x)
         dropped = self.collapsed_slice_dims + batching

@@ -128,8 +128,11 @@ def _plain_dot(op: ops.Contraction, rhs_group: int | None = None) -> ops.Dot:
         return tuple(axis - (rhs_group is not None and axis > rhs_group) for axis in axes)
 
     return ops.Dot(
-        *(op.lhs_contracting_dims, shifted(op.rhs_contracting_dims)),
-        *(op.lhs_batch_dims, shifted(op.rhs_batch_dims), op.operand_precision),
+        op.lhs_contracting_dims,
+        shifted(op.rhs_contracting_dims),
+        op.lhs_batch_dims,
+        shifted(op.rhs_batch_dims),
+        op.operand_precision,
     )
 
 

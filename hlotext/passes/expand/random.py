@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from hlotext.ir import dtypes, ops
 from hlotext.ir.attributes import Dims
@@ -38,7 +39,9 @@ def bit_generator(b: Rewriter, root: Instruction, op: ops.RngBitGenerator) -> In
     state, result = root.operands[0], root.shape.leaves()[1]
     if not result.size:
         return b.tuple([state, b.zeros(result)])
-    words = [b.reshape(b.slice_axis(state, 0, n, n + 1), ()) for n in range(state.dims[0])]
+    words: Sequence[Instruction] = [
+        b.reshape(b.slice_axis(state, 0, n, n + 1), ()) for n in range(state.dims[0])
+    ]
     generate = _threefry if op.algorithm == "rng_three_fry" else _philox
     words, bits = generate(b, words, result.dims, result.dtype.bits == 64)
     bits = b.bitcast_convert(b.convert(bits, dtypes.unsigned(result.dtype.bits)), result.dtype)

@@ -77,7 +77,7 @@ class RowFusion(Graph[Rows]):
                 size = hero.shape.leaves()[0].size
                 self._totals.update(x for x in elements or [i] if x.shape.leaves()[0].size == size)
         shares = shares_of_inputs(body, outputs)
-        self._shares[i] = own = {}
+        own = self._shares.setdefault(i, {})
         for inner, outer in sources.items():
             own[outer] = math.gcd(own.get(outer, 0), shares.get(inner, 1))
         return rows

@@ -58,7 +58,7 @@ def _simplify_loops_in(computation: Computation) -> bool:
     @rules.on(ops.While)
     def fewer_variables(b: Rewriter, root: Instruction, op: ops.Op) -> Instruction | None:
         loop = Loop.of(root) if root in used else None
-        return loop and _without_needless_state(b, loop, used[root])
+        return _without_needless_state(b, loop, used[root]) if loop else None
 
     return rules.rewrite([computation])
 

@@ -87,7 +87,7 @@ _MIRRORED = {"LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE", "NE": "NE", "EQ": "
 
 
 def trip_count(instruction: Instruction) -> int | None:
-    """Known where a counter goes from a constant to a constant in constant steps, and never wraps."""
+    """Known where a counter goes from a constant to a constant in equal steps, and never wraps."""
     loop = Loop.of(instruction)
     if loop is None or not isinstance((test := loop.condition.root).op, ops.Compare):
         return None
