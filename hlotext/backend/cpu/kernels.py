@@ -124,7 +124,7 @@ def _emit_rows(
     locals_: Sequence[Buffer],
 ) -> None:
     *outer, row = rows
-    products = {nest: found for nest in nests if (found := _row_product(nest, rows))}
+    products = {nest: product for nest in nests if (product := _row_product(nest, rows))}
     cycles = sum(_stage_cycles(nest, products.get(nest), function.target) for nest in nests)
     is_summed = any(row in nest.reduced for nest in nests)
     tasks = function.task_count(cycles, 2) if is_summed else function.task_count(cycles)
