@@ -116,7 +116,14 @@ def in_own_process(script, *words, seconds=300, **environment):
 
 
 def print_row(*cells):
-    texts = [f"{x:,.0f}" if isinstance(x, float) and x >= 100 else f"{x:.3g}" if isinstance(x, float) else str(x) for x in cells]
+    texts = [
+        f"{x:,.0f}"
+        if isinstance(x, float) and x >= 100
+        else f"{x:.3g}"
+        if isinstance(x, float)
+        else str(x)
+        for x in cells
+    ]
     print(f"| {' | '.join(texts)} |", flush=True)
 
 

@@ -16,7 +16,11 @@ CAP = 20
 LEAST_BYTES = 256 << 10
 WARM_UP = "HloModule m\nENTRY e { a = f32[3] parameter(0) ROOT b = f32[3] add(a, a) }"
 # With these glibc keeps freed memory, so a result that is allocated again takes no page faults.
-NO_FAULTS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 33), "MALLOC_ARENA_MAX": "1"}
+NO_FAULTS = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 33),
+    "MALLOC_ARENA_MAX": "1",
+}
 
 
 def measure(name):
@@ -34,7 +38,11 @@ def measure(name):
         raise SystemExit(f"the results are off by {error:.2g}")
     their_time, our_time = cases.race(lambda: theirs(resident), lambda: ours(*args))
     scratch = max(theirs.temp_bytes, LEAST_BYTES) / max(ours.temp_bytes, LEAST_BYTES)
-    ratios = {"run": their_time / our_time, "compile": their_compile / our_compile, "scratch": scratch}
+    ratios = {
+        "run": their_time / our_time,
+        "compile": their_compile / our_compile,
+        "scratch": scratch,
+    }
     return {"XLA ms": their_time * 1e3, "hlotext ms": our_time * 1e3, **ratios}
 
 
@@ -42,7 +50,9 @@ def figures_of(name, also_without_faults):
     with tempfile.TemporaryDirectory() as cache:
         found = cases.in_own_process(__file__, "--one", name, HLOTEXT_CACHE_DIR=cache)
         if also_without_faults and "error" not in found:
-            other = cases.in_own_process(__file__, "--one", name, HLOTEXT_CACHE_DIR=cache, **NO_FAULTS)
+            other = cases.in_own_process(
+                __file__, "--one", name, HLOTEXT_CACHE_DIR=cache, **NO_FAULTS
+            )
             return other if "error" in other else found | {"run, no faults": other["run"]}
     return found
 

@@ -108,7 +108,9 @@ def gru(x, w_1, w_2):
 
 
 @variant("swiglu", x=(200, 576), w_1=(576, 1536), w_2=(576, 1536), w_3=(1536, 576))
-@variant("swiglu_bf16", "bfloat16", x=(4, 1024), w_1=(1024, 2816), w_2=(1024, 2816), w_3=(2816, 1024))
+@variant(
+    "swiglu_bf16", "bfloat16", x=(4, 1024), w_1=(1024, 2816), w_2=(1024, 2816), w_3=(2816, 1024)
+)
 def swiglu(x, w_1, w_2, w_3):
     y = x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6)
     return x + (jax.nn.silu(y @ w_1) * (y @ w_2)) @ w_3

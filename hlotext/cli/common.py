@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import os
 import sys
 import threading
@@ -89,6 +90,7 @@ def print_changes(lines: Sequence[str]) -> None:
 
 
 def run_command(command: Callable[[], int]) -> int:
+    gc.set_threshold(50_000)  # Imports make many objects and no garbage.
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError):
             stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ import numpy as np
 from hlotext.backend.collectives.groups import Counts
 from hlotext.backend.driver import Requested, compile_for_one, with_devices
 from hlotext.backend.executable import Executable, Options
+from hlotext.backend.processors import usable_threads
 from hlotext.backend.timing import Event
 from hlotext.ir.attributes import Array, Dims
 from hlotext.ir.errors import HloError
@@ -156,10 +158,6 @@ def compile_for_ranks(
 
 def _threads_of_a_rank(communicator: Any) -> int:
     """Ranks on one host share its processors, unless the launcher has bound each to its own."""
-    import os
-
-    from hlotext.backend.cpu.target import usable_threads
-
     neighbours = communicator.Split_type(import_mpi().COMM_TYPE_SHARED)
     mine = os.sched_getaffinity(0) if sys.platform == "linux" else {0}
     sharing = sum(bool(mine & theirs) for theirs in neighbours.allgather(mine))

@@ -7,15 +7,14 @@ from hlotext.backend.cpu.executable import CpuExecutable
 from hlotext.backend.cpu.packing import pack_constant_weights
 from hlotext.backend.cpu.program import Program
 from hlotext.backend.cpu.target import (
-    MAX_THREADS,
     Target,
     check_runs_here,
     find_target,
-    usable_threads,
 )
 from hlotext.backend.donation import donations
 from hlotext.backend.executable import Executable, Options, Signature
 from hlotext.backend.plan.report import describe_plan
+from hlotext.backend.processors import MAX_THREADS, usable_threads
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Module
 from hlotext.passes.pipeline import Pipeline

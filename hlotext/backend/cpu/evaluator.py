@@ -34,6 +34,8 @@ from hlotext.backend.kernel.index import Atom, Axis, Division, Index
 from hlotext.backend.kernel.program import Buffer, Store
 
 MAX_SHUFFLED_STRIDE = 4
+_CACHED_BYTES = 4 << 20
+_PREFETCH_DISTANCE = 2048
 _ZEROS = "internal constant [4096 x i8] zeroinitializer, align 64"
 """What a guarded load reads in place of its array: enough for the widest strided vector."""
 
@@ -44,6 +46,7 @@ class Lanes(NamedTuple):
     """A power of two."""
     live: int
     """The lanes past these repeat the first one's index. They load zeros and store nothing."""
+    prefetches: bool = False
 
     @property
     def steps(self) -> list[int]:
@@ -185,6 +188,9 @@ class Evaluator:
             pointer = f.select(guard, pointer, self.unit.data("zeros", _ZEROS))
         if not lanes or not stride:
             return f.load(type_, pointer, size)
+        if lanes.prefetches and stride == 1 and load.buffer.nbytes > _CACHED_BYTES:
+            for line in range(0, lanes.live * size - 63, 64):
+                f.prefetch(f.offset(pointer, _PREFETCH_DISTANCE + line), 1)
         # Exactly the span is read, never a byte past it: the array may end there.
         span = f.load(vector_type(abs(reach) + 1, type_), pointer, size)
         picks = [lane * stride - min(reach, 0) for lane in range(lanes.live)]

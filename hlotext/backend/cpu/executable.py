@@ -14,6 +14,7 @@ from hlotext.backend.cpu import machine
 from hlotext.backend.cpu.bridge import Field
 from hlotext.backend.cpu.program import ENTRY, Program
 from hlotext.backend.cpu.runtime import runtime
+from hlotext.backend.cpu.target import host_target
 from hlotext.backend.donation import donated_arrays
 from hlotext.backend.executable import Executable, Options, Signature
 from hlotext.backend.host import host_function_into
@@ -106,6 +107,8 @@ class CpuExecutable(Executable):
             self.__class__ = type("CpuExecutable", (CpuExecutable,), {"__call__": self._native})
 
     def _describe(self, program: Program, options: Options) -> Array:
+        for name in runtime().kernels if program.target is host_target() else ():
+            program.unit.leave_out(name)
         code = machine.object_code(program.unit.text(), program.target)
         library = machine.link(code, [ENTRY], runtime().imports)
         host = _HostCalls(program.host_calls, options)

@@ -216,6 +216,10 @@ class Function:
     def copy_bytes(self, target: Value, source: Value, count: Int) -> None:
         self.call("void", "llvm.memcpy.p0.p0.i64", target, source, count, "i1 false")
 
+    def prefetch(self, pointer: Value, level: int) -> None:
+        """Into the cache of that level. Any address will do: it never faults."""
+        self.call("void", "llvm.prefetch.p0", pointer, "i32 0", f"i32 {4 - level}", "i32 1")
+
     def stack(self, type_: str, hint: str = "slot", align: int = 64) -> Value:
         name = "%" + self.fresh(hint)
         self._slots.append(f"  {name} = alloca {type_}" + f", align {align}" * bool(align))
@@ -323,6 +327,11 @@ class Unit:
     def external(self, name: str, returns: str, *takes: str) -> str:
         self._globals[name] = f"declare {returns} @{name}({', '.join(takes)})"
         return name
+
+    def leave_out(self, name: str) -> None:
+        """Only declare this function, if there is one: the linker has it."""
+        if function := self._functions.pop(name, None):
+            self.external(name, function.returns, *(x.type for x in function.parameters))
 
     def call_external(self, f: Function, returns: str, name: str, *arguments: Int) -> Value:
         self.external(name, returns, *[as_value(x).type for x in arguments])

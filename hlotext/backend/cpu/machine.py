@@ -11,7 +11,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from hlotext.backend import cache
+from hlotext import cache
 from hlotext.backend.cpu.target import Target, host_target
 
 _LIBRARY_NUMBERS = itertools.count()

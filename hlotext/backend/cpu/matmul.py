@@ -9,8 +9,9 @@ from __future__ import annotations
 
 from hlotext.backend.cpu import llvm
 from hlotext.backend.cpu.llvm import Int, Value, as_value, scalar_type
-from hlotext.backend.cpu.micro_kernel import micro_kernel, tile_shape
+from hlotext.backend.cpu.micro_kernel import Micro, micro_kernel, tile_shape
 from hlotext.backend.cpu.nests import emit_nest
+from hlotext.backend.cpu.pairs import in_pairs
 from hlotext.backend.cpu.ranges import Grid, Ranges, balanced, blocks, ceil_div, round_up
 from hlotext.backend.cpu.target import Target
 from hlotext.backend.cpu.workers import KernelFunction, Worker
@@ -28,6 +29,8 @@ _TILE_ROWS = 96
 _DEEP_TILE_ROWS = 384
 """With a sum in several parts the panels are packed again for each tile, so tiles are taller."""
 _STRIDED_DEPTH = 256
+_CACHE_SET_BYTES = 1024
+"""Rows a multiple of this apart evict each other from the first-level cache."""
 
 
 def tiled_product(nest: Nest, row_axis: Axis | None = None) -> Product | None:
@@ -62,6 +65,7 @@ class Tiling:
         self, product: Product, target: Target, tasks: int, rows: Grid | None = None
     ) -> None:
         """`rows` are those of a row kernel's block, if the product is a stage of one."""
+        product, self.views = in_pairs(product, target) or (product, None)
         self.product, self.dtype = product, product.left.dtype
         lanes, reduced = target.lanes(self.dtype), product.nest.reduced
         widest = tile_shape(1 << 30, target)[1] * lanes
@@ -80,7 +84,8 @@ class Tiling:
         self.strips = self.tiles = rows or self._strips(tasks)
         if self.depths.count > 1:
             self.tiles = self._taller(tasks)
-        self.right_stride = self._right_stride()
+        self.right_step = self._right_step()
+        self.right_stride = self.right_step if self._reads_right_in_place() else None
 
     def _left_strides(self, row: Axis) -> tuple[int, int] | None:
         """The steps along a row and along the sum, if the left factor can be read in place."""
@@ -90,24 +95,29 @@ class Tiling:
         across, along = left.index.stride(row), left.index.stride(reduced[0])
         return None if across is None or along is None else (across, along)
 
-    def _right_stride(self) -> int | None:
-        """The step along the sum, if the right factor is packed already or few rows use it."""
-        right = self.product.right
-        last = self.product.columns[-1]
-        reduced = self.product.nest.reduced
-        if not isinstance(right, Load) or right.guard is not None or right.index.stride(last) != 1:
-            return None
-        if self.panels.sizes[last] != self.width or last.extent % self.width:
+    def _right_step(self) -> int | None:
+        """The step along the sum, if the right factor is a plain matrix with its columns in a row."""
+        right, reduced = self.product.right, self.product.nest.reduced
+        if not isinstance(right, Load) or right.guard is not None:
             return None
         step = right.index.stride(reduced[-1]) or 0
-        is_even = all(
-            right.index.stride(a) == step * volume(reduced[n + 1 :]) for n, a in enumerate(reduced)
-        )
-        is_packed = (
-            step == self.width and last.extent == self.width and len(self.product.columns) > 1
-        )
-        is_brief = volume(self.product.rows) <= 2 * self.micro_rows
-        return step if is_even and (is_packed or is_brief) else None
+        steps = [step * volume(reduced[n + 1 :]) for n in range(len(reduced))]
+        is_even = [right.index.stride(axis) for axis in reduced] == steps
+        return step if is_even and right.index.stride(self.product.columns[-1]) == 1 else None
+
+    def _reads_right_in_place(self) -> bool:
+        """Packing is wasted on what is packed already, and on what few rows use."""
+        columns, rows = self.product.columns, volume(self.product.rows)
+        if not self.right_step or self.panels.sizes[columns[-1]] != self.width:
+            return False
+        is_packed = self.right_step == self.width == columns[-1].extent
+        collides = self.right_step * self.dtype.nbytes % _CACHE_SET_BYTES == 0
+        return is_packed or rows <= (2 if collides else 8) * self.micro_rows
+
+    def micro(self, height: int) -> Micro:
+        passes = ceil_div(self.strips.volume, self.micro_rows)
+        lines = ceil_div(self.width * self.dtype.nbytes, 64 * passes) if passes < 3 else 1
+        return Micro(self.dtype, height, self.width, self.views is not None, lines)
 
     def _rows_for(self, tasks: int) -> int:
         others = volume(self.product.batch) * self.panels.count
@@ -167,6 +177,8 @@ class ProductEmitter:
     def tile(self, ranges: Ranges, panel_number: Int, needs_packing: Value | None) -> None:
         f, t = self._f, self._t
         panel = f.offset(self._panel_memory, f.multiply(panel_number, self._panel.nbytes))
+        pointers = self._worker.e.pointers
+        pointers.update({view: pointers[source] for view, source in (t.views or {}).items()})
         with f.loop(0, t.depths.count, hint="depth") as part:
             ranges = ranges | t.depths.cell(f, part)
             right = self._right(ranges, panel, needs_packing)
@@ -209,15 +221,27 @@ class ProductEmitter:
         store = Store(buffer, outer.index(stride) + inner.index(), value)
         emit_nest(self._worker.e, Nest((*fixed, *own), (store,)), ranges)
 
-    def _right(
-        self, ranges: Ranges, panel: Value, needs_packing: Value | None
-    ) -> tuple[Value, int]:
-        t = self._t
-        if t.right_stride:
-            return self._first(t.product.right, ranges), t.right_stride
+    def _computed(self, ranges: Ranges) -> Ranges:
+        """A ragged last panel that is read in place overlaps its neighbour, to stay in the array."""
+        t, last = self._t, self._t.product.columns[-1]
+        if not t.right_stride or last.extent % t.width == 0:
+            return ranges
+        start = self._f.least(ranges[last].start, last.extent - t.width)
+        return ranges | {last: ranges[last]._replace(start=start)}
+
+    def _right(self, ranges: Ranges, panel: Value, needs_packing: Value | None) -> tuple[Int, ...]:
+        """The panel with its step, and the source of the next panel with its step."""
+        t, ahead = self._t, (panel, 0)
+        if t.right_step:
+            first = self._first(t.product.right, self._computed(ranges))
+            is_below = t.depths.count > 1 or t.right_step == t.width
+            distance = t.depths.volume * t.right_step if is_below else t.width
+            ahead = self._f.offset(first, distance, self._element), t.right_step
+            if t.right_stride:
+                return first, t.right_stride, *ahead
         with self._f.when(needs_packing):
             self._pack(t.product.right, self._panel, panel, t.depths, t.width, t.panels, ranges)
-        return panel, t.width
+        return panel, t.width, *ahead
 
     def _left(self, ranges: Ranges) -> tuple[Value, int, int]:
         t, stride = self._t, self._patch_stride
@@ -232,14 +256,14 @@ class ProductEmitter:
         self,
         ranges: Ranges,
         left: tuple[Value, int, int],
-        right: tuple[Value, int],
+        right: tuple[Int, ...],
         sums: Value,
         adds: Value,
     ) -> None:
         f, t, e = self._f, self._t, self._worker.e
         rows, depth, done = t.strips.points(f, ranges), t.depths.points(f, ranges), 0
         for height, count in _heights(rows, t.micro_rows):
-            name = micro_kernel(e.unit, t.dtype, height, t.width, e.target)
+            name = micro_kernel(e.unit, t.micro(height), e.target)
             start = f.offset(left[0], done * left[1], self._element)
             target = f.offset(sums, done * t.width, self._element)
             f.call("void", name, target, adds, start, *left[1:], *right, as_value(count), depth)
@@ -247,7 +271,9 @@ class ProductEmitter:
 
     def _finish(self, ranges: Ranges) -> None:
         f, t, nest = self._f, self._t, self._t.product.nest
-        origin = f.add(t.tiles.origin(f, ranges, t.width), t.panels.origin(f, ranges))
+        origin = f.add(
+            t.tiles.origin(f, ranges, t.width), t.panels.origin(f, self._computed(ranges))
+        )
         self._worker.place(self._sums, self._sums_memory, origin)
         total = Load(self._sums, t.tiles.index(t.width) + t.panels.index())
         change = Substitution({}, {nest.reductions[0].accumulators[0]: total})

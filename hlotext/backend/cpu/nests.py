@@ -44,8 +44,9 @@ def loops(
     for counter, live in _steps(e.f, part, width, axis.name):
         with e.scope():
             e.bind_axis(axis, counter)
-            if width > 1:
-                e.lanes = Lanes(axis, max(2, 1 << (live - 1).bit_length()), live)
+            if schedule and width > 1:
+                count = max(2, 1 << (live - 1).bit_length())
+                e.lanes = Lanes(axis, count, live, schedule.prefetches)
             yield from loops(e, axes[1:], ranges, hoisted, schedule)
 
 

@@ -175,10 +175,27 @@ class Operations:
         return result.get()
 
     def across_lanes(self, name: str, x: Value, *first: Value) -> Value:
+        if name in ("fmaximum", "fminimum") and self.target.is_x86 and x.width > 2:
+            return self._extreme_lane(x, is_max=name == "fmaximum")
         flags = "reassoc " * bool(first)
         listed = ", ".join(map(str, (*first, x)))
         intrinsic = f"@llvm.vector.reduce.{name}.{llvm.suffix(x.type)}"
         return self.f.op(x.element, f"call {flags}{x.element} {intrinsic}({listed})")
+
+    def _extreme_lane(self, x: Value, is_max: bool) -> Value:
+        """On integers in the floats' order, because x86 has no maximum that keeps NaN and -0."""
+        f, bits = self.f, 32 if x.element == "float" else 64
+        largest = (1 << bits - 1) - 1
+
+        def reordered(value: Value) -> Value:
+            return f.binary(
+                "xor", value, f.binary("and", f.binary("ashr", value, bits - 1), largest)
+            )
+
+        keys = reordered(f.cast("bitcast", x, f"i{bits}"))
+        keys = f.select(f.compare("uno", x, x), largest if is_max else ~largest, keys)
+        best = self.across_lanes("smax" if is_max else "smin", keys)
+        return f.cast("bitcast", reordered(best), x.element)
 
     def _libm(self, op: str, args: Sequence[Value]) -> Value:
         x = args[0]

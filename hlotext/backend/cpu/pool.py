@@ -17,7 +17,8 @@ from hlotext.backend.cpu.llvm import (
     constant,
     parameters,
 )
-from hlotext.backend.cpu.target import MAX_THREADS, Target
+from hlotext.backend.cpu.target import Target
+from hlotext.backend.processors import MAX_THREADS
 
 POOL = "hlotext_pool"
 # Byte offsets. Fields that different threads write lie in different cache lines.

@@ -1,4 +1,4 @@
-"""The native code that all modules in a process share: the thread pool and the bridge."""
+"""The native code that all modules in a process share: the pool, the bridge, common kernels."""
 
 from __future__ import annotations
 
@@ -12,8 +12,11 @@ import numpy as np
 
 from hlotext.backend.cpu import bridge, machine, pool
 from hlotext.backend.cpu.llvm import Unit
+from hlotext.backend.cpu.micro_kernel import Micro, micro_kernel, tile_shape
 from hlotext.backend.cpu.target import host_target
+from hlotext.backend.cpu.transposes import transposer
 from hlotext.ir.attributes import Array
+from hlotext.ir.dtypes import F32
 from hlotext.ir.errors import HloError
 
 _POOL_FUNCTIONS = ("hlotext_launch", "hlotext_claim")
@@ -28,14 +31,18 @@ class Runtime:
         unit, target = Unit(), host_target()
         pool.PoolWriter(unit, target, "").write()
         bridge.BridgeWriter(unit).write()
+        height, vectors = tile_shape(target.registers, target)
+        micro = Micro(F32, height, vectors * target.lanes(F32))
+        self.kernels = [micro_kernel(unit, micro, target, ""), transposer(unit, F32, target, "")]
+        """Most modules with a product need these, and LLVM takes long over them."""
         python = {
             name: _address(getattr(ctypes.pythonapi, name)) for name in bridge.PYTHON_FUNCTIONS
         }
-        exports = [*_POOL_FUNCTIONS, pool.POOL, bridge.CALL]
+        exports = [*_POOL_FUNCTIONS, *self.kernels, pool.POOL, bridge.CALL]
         self._library = library = machine.link(
             machine.object_code(unit.text(), target), exports, python
         )
-        self.imports = {name: library[name] for name in _POOL_FUNCTIONS}
+        self.imports = {name: library[name] for name in (*_POOL_FUNCTIONS, *self.kernels)}
         self._name = ctypes.create_string_buffer(b"run")
         fields = (ctypes.addressof(self._name), library[bridge.CALL], _METH_FASTCALL, 0)
         self._method = (ctypes.c_uint64 * 4)(*fields)

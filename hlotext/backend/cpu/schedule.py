@@ -17,6 +17,9 @@ from hlotext.backend.kernel.program import Nest
 _OP_CYCLES = 0.4
 _WEIGHTS = {**dict.fromkeys(MATH, 20), "div": 6, "sqrt": 8, "rem": 20}
 _ACROSS_LANES_CYCLES = 8
+_LIGHT_WORK = 12
+_WORTH_WIDENING = 1 << 24
+"""Operations in all. A wider body takes longer to compile."""
 
 
 class Schedule(NamedTuple):
@@ -29,6 +32,8 @@ class Schedule(NamedTuple):
     cycles: float
     transposed: Axis | None
     """An axis along which some loads are contiguous. They go through a transposed tile."""
+    prefetches: bool
+    """A long body fills the processor's window, so it no longer reaches the next loads early."""
 
 
 def choose_schedule(nest: Nest, counts: Mapping[Axis, int], target: Target) -> Schedule:
@@ -95,7 +100,8 @@ class _Model:
         cycles += len(nest.reductions) * (
             total + results * _ACROSS_LANES_CYCLES * (vector in reduced)
         )
-        return Schedule(kept, reduced, vector, self._width(vector), cycles, transposed)
+        is_long = self._work_along(vector) > _LIGHT_WORK
+        return Schedule(kept, reduced, vector, self._width(vector), cycles, transposed, is_long)
 
     def _access(self, index: Index, vector: Axis | None, is_masked: bool = False) -> float:
         stride = index.stride(vector) if vector else 0
@@ -116,20 +122,25 @@ class _Model:
                     return axis
         return None
 
+    def _work_along(self, vector: Axis | None) -> int:
+        work = sum(count for depends, count in self._work.items() if vector in depends)
+        return work + 2 * sum(vector in load.depends for load in self._loads)
+
+    def _registers(self, vector: Axis) -> int:
+        """How many independent vectors a round takes, so that none waits for its own last step."""
+        work, nest = self._work_along(vector), self._nest
+        if any(self._access(load.index, vector) > 2 for load in self._loads):
+            return 1
+        if nest.reductions:
+            return 4 if work <= _LIGHT_WORK and len(nest.reductions) < 3 else 2 if work <= 40 else 1
+        if work > 2 * _LIGHT_WORK and work * nest.points >= _WORTH_WIDENING:
+            return self._target.registers // 8
+        return 2 if work <= 4 else 1
+
     def _width(self, vector: Axis | None) -> int:
         if vector is None:
             return 1
-        work = sum(count for depends, count in self._work.items() if vector in depends)
-        work += 2 * sum(vector in load.depends for load in self._loads)
-        is_irregular = any(self._access(load.index, vector) > 2 for load in self._loads)
-        if is_irregular:
-            registers = 1
-        elif self._nest.reductions:
-            registers = (
-                4 if work <= 12 and len(self._nest.reductions) < 3 else 2 if work <= 40 else 1
-            )
-        else:
-            registers = 2 if work <= 4 else 1
+        registers = self._registers(vector)
         count = self.counts[vector]
         while registers > 1 and count < self._lanes * registers:
             registers //= 2

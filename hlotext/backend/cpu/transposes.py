@@ -13,7 +13,7 @@ def block_size(dtype: DType, target: Target) -> int:
     return min(max(target.lanes(dtype), 4), 16)
 
 
-def transposer(unit: Unit, dtype: DType, target: Target) -> str:
+def transposer(unit: Unit, dtype: DType, target: Target, linkage: str = "internal") -> str:
     """A function that sets tile[column * TILE + row] = source[row * stride + column].
 
     It needs a block's worth of rows and of columns: a ragged last block overlaps its neighbour.
@@ -22,7 +22,9 @@ def transposer(unit: Unit, dtype: DType, target: Target) -> str:
     if name in unit:
         return name
     f = unit.function(
-        name, parameters(tile="ptr", source="ptr", stride="i64", rows="i64", columns="i64")
+        name,
+        parameters(tile="ptr", source="ptr", stride="i64", rows="i64", columns="i64"),
+        linkage=linkage,
     )
     tile, source, stride, rows, columns = f.parameters
     with f.loop(0, rows, size, "row") as row, f.loop(0, columns, size, "column") as column:

@@ -149,6 +149,12 @@ def _pow(x: Expr, y: Expr) -> Expr:
     return select((x < 0) & (x > -math.inf) & ~is_whole, math.nan, signed)
 
 
+def _hypot(x: Expr, y: Expr) -> Expr:
+    a, b = x.to(F64), y.to(F64)
+    size = call("sqrt", fma(a, a, b * b)).to(F32)
+    return select(abs(x).eq(math.inf) | abs(y).eq(math.inf), math.inf, size)
+
+
 def _erf(x: Expr) -> Expr:
     size = minimum(abs(x), 4.0)
     far = 1 - call("exp", _polynomial(size - 1, _ERF_FAR))
@@ -199,6 +205,7 @@ EXPANSIONS: dict[tuple[str, DType], Callable[..., Expr]] = {
     **{(name, dtype): function for name, function in _BOTH.items() for dtype in (F32, F64)},
     ("pow", F32): _pow,
     ("erf", F32): _erf,
+    ("hypot", F32): _hypot,
     ("from_half", U16): lambda x: narrow_floats.decode_format(x, narrow_floats.FORMATS[F16]),
     ("to_half", F32): lambda x: narrow_floats.encode_format(x, narrow_floats.FORMATS[F16]).to(U16),
 }

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from hlotext.backend import cache
+from hlotext import cache
 from hlotext.ir.errors import HloError
 
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--ptxas-options=-v", "-w")

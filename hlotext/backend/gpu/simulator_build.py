@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from hlotext.backend import cache
+from hlotext import cache
 from hlotext.backend.gpu.launches import Launch
 from hlotext.ir.errors import HloError
 

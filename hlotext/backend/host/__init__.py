@@ -15,6 +15,7 @@ from hlotext.backend.executable import Options
 from hlotext.backend.host.custom_calls import custom_call_function, is_annotation, is_top_k
 from hlotext.backend.host.fft import fft_function
 from hlotext.backend.host.random_state import random_state_function
+from hlotext.backend.processors import usable_threads
 from hlotext.ir import ops
 from hlotext.ir.attributes import Array
 from hlotext.ir.module import Instruction
@@ -35,7 +36,7 @@ def host_function(instruction: Instruction, options: Options) -> HostFunction:
     """Its results have the stated types and shapes, but may be strided or view an argument."""
     op = instruction.op
     if isinstance(op, ops.Fft):
-        return fft_function(op, instruction.array)
+        return fft_function(op, instruction.array, options.threads or usable_threads())
     if isinstance(op, ops.CustomCall):
         return custom_call_function(instruction)
     if isinstance(op, ops.RngGetAndUpdateState):

@@ -58,14 +58,16 @@ def dot_of_transpose(b: Rewriter, root: Instruction, op: ops.Dot) -> Instruction
 
 @rules.on(ops.Transpose)
 def transpose_of_dot(b: Rewriter, root: Instruction, op: ops.Transpose) -> Instruction | None:
-    """transpose(dot(x, y)) => dot(y, x), where the transpose swaps x's free axes with y's"""
+    """transpose(dot(x, y)) => transpose(dot(y, x)), where that leaves the last axis in place"""
     dot = root.operands[0]
     if not isinstance(dot.op, ops.Dot):
         return None
     batch = len(dot.op.lhs_batch_dims)
     split = batch + len(free_axes(dot, dot.op)[0])
     swap = (*range(batch), *range(split, len(dot.dims)), *range(batch, split))
-    if op.dimensions != swap or not b.has_one_use(dot):
+    if not dot.dims or op.dimensions[-1] != swap[-1] or not b.has_one_use(dot):
+        return None
+    if swap[-1] == len(swap) - 1 and op.dimensions != swap:
         return None
     swapped = dot.op.replace(
         lhs_batch_dims=dot.op.rhs_batch_dims,
@@ -74,7 +76,8 @@ def transpose_of_dot(b: Rewriter, root: Instruction, op: ops.Transpose) -> Instr
         rhs_contracting_dims=dot.op.lhs_contracting_dims,
     )
     b.origin = dot
-    return b.emit(swapped, root.shape, *reversed(dot.operands))
+    product = b.emit(swapped, dot.array.with_dims([dot.dims[a] for a in swap]), *dot.operands[::-1])
+    return b.transpose(product, [swap.index(axis) for axis in op.dimensions])
 
 
 @rules.on(ops.Reduce)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from hlotext.ir import ops
 from hlotext.ir.attributes import Padding, SliceRange
+from hlotext.ir.dtypes import S64
 from hlotext.ir.module import Instruction
-from hlotext.passes.queries import integer_value
+from hlotext.passes.queries import constant_array, integer_value
 from hlotext.passes.rewriter import Rewriter, RuleSet
 
 rules = RuleSet()
@@ -122,3 +125,25 @@ def drop_reverse(b: Rewriter, root: Instruction, op: ops.Reverse) -> Instruction
 def concatenate_one(b: Rewriter, root: Instruction, op: ops.Concatenate) -> Instruction | None:
     """concatenate(x) => x"""
     return root.operands[0] if len(root.operands) == 1 else None
+
+
+@rules.on(ops.Scatter)
+def scatter_of_one_window(b: Rewriter, root: Instruction, op: ops.Scatter) -> Instruction | None:
+    """x.at[constant].set(y) => dynamic-update-slice(x, y, constant)"""
+    if len(root.operands) != 3 or op.input_batching_dims or op.to_apply.root.op != ops.Parameter(1):
+        return None
+    x, indices, values = root.operands
+    array, axes = constant_array(indices), op.scatter_dims_to_operand_dims
+    if indices.array.size != len(axes) or not axes or values.dtype is not x.dtype:
+        return None
+    starts: list[Any] = [integer_value(indices)] * len(axes) if array is None else list(array.flat)
+    if None in starts:
+        return None
+    window = [values.dims[axis] for axis in op.update_window_dims]
+    for axis in op.inserted_window_dims:
+        window.insert(axis, 1)
+    corner = dict.fromkeys(range(len(window)), 0) | dict(zip(axes, map(int, starts), strict=True))
+    if not all(0 <= start <= x.dims[axis] - window[axis] for axis, start in corner.items()):
+        return None  # A scatter drops such a window, where the other op would move it.
+    places = [b.scalar(start, S64) for start in corner.values()]
+    return b.emit(ops.DynamicUpdateSlice(), root.shape, x, b.reshape(values, window), *places)

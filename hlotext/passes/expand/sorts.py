@@ -29,12 +29,55 @@ def top_k_call(b: Rewriter, root: Instruction, op: ops.Op) -> Instruction | None
 def top_k(b: Rewriter, root: Instruction, op: ops.Topk) -> Instruction:
     """topk(x) => the start of sort(x, iota)"""
     (x,) = root.operands
-    last = len(x.dims) - 1
+    last, length = len(x.dims) - 1, x.dims[-1]
+    is_packable = x.dtype.bits in (8, 16, 32) and (x.dtype.is_integer or x.dtype.bits > 8)
+    if is_packable and x.array.size and op.k and length >= max(16 * op.k, 128):
+        return _few_of_many(b, x, op)
     test = ops.Compare("GT" if op.largest else "LT", "TOTALORDER" if x.dtype.is_float else None)
     shapes = [Shape(x.dtype)] * 2 + [Shape(dtypes.S32)] * 2
     less = b.computation("compare", shapes, lambda inner, p, q, *_: inner.add(test, p, q))
     ordered = b.add(ops.Sort((last,), less, True), x, b.iota(dtypes.S32, x.dims, last))
     return b.tuple([b.slice_axis(y, last, 0, op.k) for y in b.elements(ordered)])
+
+
+def _few_of_many(b: Emitter, x: Instruction, op: ops.Topk) -> Instruction:
+    """The first k elements lie in the k chunks whose own first element comes soonest."""
+    (*outer, length), last = x.dims, len(x.dims) - 1
+    chunk = 1 << (length // op.k).bit_length() // 2
+    count = -(-length // chunk)
+
+    def keys_of(values: Instruction, places: Instruction) -> Instruction:
+        key = _ordered_bits(b, values, "TOTALORDER")
+        keys = _with_places(b, b.add(ops.Not(), key) if op.largest else key, places, length)
+        return b.select(b.compare("LT", places, length), keys, keys.dtype.max)
+
+    def first_places(keys: Instruction) -> Instruction:
+        ordered = b.add(ops.Sort((last,), _ascending(b, [keys.dtype])), keys)
+        return _places(b, b.slice_axis(ordered, last, 0, op.k), length)
+
+    padded = b.pad_axis(x, b.scalar(0, x.dtype), last, 0, count * chunk - length)
+    keys = keys_of(padded, b.iota(index_type(2 * length), padded.dims, last))
+    least = ops.Reduce((last + 1,), b.reducer(ops.Minimum(), keys.dtype))
+    latest = b.scalar(keys.dtype.max, keys.dtype)
+    leaders = first_places(b.add(least, b.reshape(keys, (*outer, count, chunk)), latest))
+    dims = (*outer, op.k, chunk)
+    starts = b.broadcast(b.both(leaders, -chunk), dims, range(last + 1))
+    members = b.reshape(
+        b.plus(starts, b.iota(starts.dtype, dims, last + 1)), (*outer, op.k * chunk)
+    )
+    places = first_places(keys_of(b.take_along(x, last, members), members))
+    return b.tuple([b.take_along(x, last, places), b.convert(places, dtypes.S32)])
+
+
+def _with_places(b: Emitter, key: Instruction, places: Instruction, length: int) -> Instruction:
+    """Keys that all differ, with each element's place in the low bits."""
+    bits = (length - 1).bit_length()
+    dtype = dtypes.U32 if key.dtype.bits + bits <= 32 else dtypes.U64
+    return b.either(b.shift_left(b.convert(key, dtype), bits), b.convert(places, dtype))
+
+
+def _places(b: Emitter, packed: Instruction, length: int) -> Instruction:
+    return b.convert(b.both(packed, (1 << (length - 1).bit_length()) - 1), index_type(length))
 
 
 @rules.on(ops.Sort)
@@ -73,10 +116,8 @@ def packed_keys(b: Rewriter, root: Instruction, op: ops.Sort) -> Instruction | N
         key = b.add(ops.Not(), key)
     if key_bits + index_bits > 64:
         return None if len(root.operands) == 2 and _is_keyed(root) else _by_wide_key(b, root, key)
-    dtype = dtypes.U32 if key_bits + index_bits <= 32 else dtypes.U64
-    packed = b.either(b.shift_left(b.convert(key, dtype), index_bits), b.iota(dtype, dims, axis))
-    ordered = b.add(ops.Sort((axis,), _ascending(b, [dtype])), packed)
-    order = b.convert(b.both(ordered, (1 << index_bits) - 1), index_type(dims[axis]))
+    packed = _with_places(b, key, b.iota(index_type(dims[axis]), dims, axis), dims[axis])
+    order = _places(b, b.add(ops.Sort((axis,), _ascending(b, [packed.dtype])), packed), dims[axis])
     return b.one_or_tuple(root.shape, _permuted(b, root.operands, axis, order))
 
 

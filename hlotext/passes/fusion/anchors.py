@@ -6,6 +6,8 @@ read it, so the choice sees every user at once.
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from hlotext.ir import ops
@@ -22,6 +24,9 @@ _CHEAP_SCALAR = 24
 _COSTLY = 10
 _MAX_INLINE_PARTS = 4
 _COSTLY_OPS = (Transcendental, ops.Power, ops.Divide, ops.Remainder, ops.Atan2, ops.Gather)
+_MOST_SEARCHED = 100
+_MANY_UPDATES = 4096
+_SLICING = (ops.Slice, ops.DynamicSlice, ops.Gather)
 _WHOLE_ARRAY = roles.UPDATING | {ops.Sort}
 _SAME_INDEX = ELEMENTWISE | {ops.Reshape, ops.BitcastConvert}
 
@@ -54,13 +59,16 @@ class Anchors:
         self._accesses: dict[Instruction, set[Access]] = {}
         self._paths: dict[tuple[int, Instruction, int], int] = {}
         self._kernel_ops = set(filter(roles.is_kernel_op, computation.instructions))
-        self._updated = {
-            _viewed(target)
-            for i in self._kernel_ops
-            if type(i.op) in roles.UPDATING
+        self._cones = self._find_cones(computation)
+        self._position = {i: n for n, i in enumerate(computation.instructions)}
+        updates = [i for i in reversed(computation.instructions) if type(i.op) in roles.UPDATING]
+        self._updated_at = {
+            _viewed(target): self._position[i]
+            for i in updates
             for target in i.operands[: roles.updated_operands(i)]
         }
-        self._cones = self._find_cones(computation)
+        self._staged = {x for i in updates for x in self._reading_target(i)}
+        self._scattered = {x for i in updates for x in self._scalar_operands(i)}
         for instruction in reversed(computation.instructions):
             self._visit(instruction, self._accesses.pop(instruction, set()))
 
@@ -82,6 +90,36 @@ class Anchors:
                 bytes_read = bytes_read * i.array.size // i.operands[0].array.size
             cones[i] = Cone(cost, bytes_read)
         return cones
+
+    def _reading_target(self, update: Instruction) -> Iterator[Instruction]:
+        """The new values, if they are computed from several slices of the array that they go into."""
+        count = roles.updated_operands(update)
+        for values in (
+            update.operands[-count:] if isinstance(update.op, ops.Scatter) else update.operands[1:2]
+        ):
+            found, waiting = {values}, [values]
+            while waiting and len(found) < _MOST_SEARCHED:
+                new = [x for x in waiting.pop().operands if x in self._cones and x not in found]
+                found.update(new)
+                waiting += new
+            slices = [x for x in found if isinstance(x.op, _SLICING)]
+            if sum(_viewed(x.operands[0]) is _viewed(update.operands[0]) for x in slices) > 1:
+                yield values
+
+    def _scalar_operands(self, update: Instruction) -> list[Instruction]:
+        """What costs too much for the one thread and one lane that scatter single elements."""
+        if self._is_gpu or not isinstance(update.op, ops.Scatter):
+            return []
+        values = update.operands[-1]
+        window = math.prod(values.dims[axis] for axis in update.op.update_window_dims)
+        sources = [_viewed(x) for x in update.operands[roles.updated_operands(update) :]]
+        is_slow = window == 1 and values.array.size >= _MANY_UPDATES
+        return [x for x in sources if is_slow and x in self._cones and self._cones[x].cost > 2]
+
+    def _is_read_late(self, i: Instruction, accesses: set[Access]) -> bool:
+        """Whether it slices an array that is updated in place before some user has run."""
+        at = self._updated_at.get(_viewed(i.operands[0])) if isinstance(i.op, _SLICING) else None
+        return at is not None and any(self._position[a.anchor] >= at for a in accesses)
 
     def _visit(self, i: Instruction, accesses: set[Access]) -> None:
         is_view = i in self.kept and isinstance(i.op, ops.Reshape)
@@ -116,10 +154,11 @@ class Anchors:
             return "it works on a whole array in place"
         if i in self.kept:
             return "it is needed whole, as a result or by an instruction that is no loop"
-        if (
-            kind in (ops.Slice, ops.DynamicSlice, ops.Gather)
-            and _viewed(i.operands[0]) in self._updated
-        ):
+        if i in self._staged:
+            return "it reads the array that it then updates in place"
+        if i in self._scattered:
+            return "the scatter that reads it takes one element at a time"
+        if self._is_read_late(i, accesses):
             return "its operand is updated in place, so it must be read first"
         is_free = kind in (ops.Broadcast, ops.Iota, ops.Reshape)
         if not is_free and any(self.sizes[a.anchor] >= MAX_KERNEL_SIZE for a in accesses):

@@ -16,8 +16,10 @@ from hlotext.passes.fusion.row_locality import leading_reduced, shares_of_inputs
 _MAX_NESTS = 16
 _MIN_ROWS = 8
 _MIN_PRODUCT_ROWS = 16
-_MAX_PRODUCT_BYTES = 512 << 10
-"""A product's other operand is read again for each block of rows, so it must stay in cache."""
+_SMALL_OPERAND_BYTES = 64 << 10
+_OPERAND_BYTES_PER_ROW = 4 << 10
+_CACHED_OPERAND_BYTES = 512 << 10
+_MAX_OPERAND_BYTES = 4 << 20
 _MAX_ROW_BYTES = {"cpu": 256 << 10, "gpu": 40 << 10}
 _MAX_COLUMN_BYTES = 64 << 10
 _SMALL = 2048
@@ -33,6 +35,20 @@ class Rows(NamedTuple):
     product_rows: frozenset[tuple[int, int]]
     """For each matrix product, the rows of all its matrices and the rows of one."""
     is_small: bool
+
+
+def _most_operand_bytes(m: int, n: int, k: int) -> int:
+    """Every thread packs a product's whole right operand, and reads it for each block of rows.
+
+    That takes enough rows to pay. Past the cache it pays only where the array that is saved is
+    far larger still, as the scores of attention are.
+    """
+    most = (
+        _MAX_OPERAND_BYTES
+        if max(n, k) >= 4 * min(n, k) and m >= max(n, k) // 2
+        else _CACHED_OPERAND_BYTES
+    )
+    return max(_SMALL_OPERAND_BYTES, min(m * _OPERAND_BYTES_PER_ROW, most))
 
 
 class RowFusion(Graph[Rows]):
@@ -83,7 +99,7 @@ class RowFusion(Graph[Rows]):
         return rows
 
     def _with_loop(self, rows: Rows, hero: Instruction) -> Rows | None:
-        op, x = hero.op, hero.operands[0]
+        op = hero.op
         is_small = rows.is_small and all(y.array.size <= 4 * _SMALL for y in hero.operands)
         rows = rows._replace(count=shares_of_operand(hero, 0), is_small=is_small)
         if isinstance(op, ops.Reduce) and leading_reduced(hero) > 1:
@@ -97,10 +113,13 @@ class RowFusion(Graph[Rows]):
         if isinstance(op, ops.Dot) and self._device == "cpu":
             batch, m, n, k = roles.dot_sizes(hero)
             dtype = accumulation_type(hero)
-            fits = n * k * dtype.nbytes <= _MAX_PRODUCT_BYTES and dtype in (dtypes.F32, dtypes.F64)
-            if m < _MIN_PRODUCT_ROWS or not fits or x.array.size != rows.count * k:
+            fits = n * k * dtype.nbytes <= _most_operand_bytes(m, n, k) and dtype in (
+                dtypes.F32,
+                dtypes.F64,
+            )
+            if m < _MIN_PRODUCT_ROWS or not fits:
                 return None
-            return rows._replace(product_rows=frozenset([(batch * m, m)]))
+            return rows._replace(count=batch * m, product_rows=frozenset([(batch * m, m)]))
         return rows
 
     def combine(self, first: Group[Rows], second: Group[Rows]) -> Rows | str:
