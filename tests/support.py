@@ -17,6 +17,7 @@ ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
 EXAMPLES = sorted((ROOT / "examples").glob("*.hlo"))
 ENVIRONMENT_PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+COMPILED = ["cpu", "x86-64-v3", "x86-64", "gpu-sim", "gpu"]
 REDUCERS = "".join(
     f"{name}_{t} {{ a = {t}[] parameter(0) b = {t}[] parameter(1) ROOT c = {op}(a, b) }}\n"
     for name, op in (("add", "add"), ("max", "maximum"), ("sub", "subtract"))
@@ -76,13 +77,13 @@ def wide(array):
     return array if array.dtype.kind in "biufc" else array.astype(np.float64)
 
 
-def assert_same(got, wanted, signed_zeros=False):
+def assert_same(got, wanted, signed_zeros=False, about=""):
     for x, y in zip(flat(got), flat(wanted), strict=True):
         x, y = wide(x), wide(y)
         assert x.shape == y.shape
-        np.testing.assert_array_equal(x, y)
+        np.testing.assert_array_equal(x, y, str(about))
         if signed_zeros and x.dtype.kind == "f":
-            np.testing.assert_array_equal(np.signbit(x) & (x == 0), np.signbit(y) & (y == 0))
+            np.testing.assert_array_equal(np.signbit(x) & (x == 0), np.signbit(y) & (y == 0), str(about))
 
 
 def whole_numbers(module, seed=0):

@@ -5,7 +5,7 @@ import random
 import pytest
 from hypothesis import given, strategies
 from random_modules import random_arguments, random_module
-from support import EXAMPLES, assert_same, compile_for, require_device
+from support import COMPILED, EXAMPLES, assert_same, compile_for, require_device
 
 import hlotext
 from hlotext.passes.pipeline import Pipeline
@@ -35,7 +35,7 @@ def test_optimised_equals_unoptimised(target, seed):
     assert_same(hlotext.compile(optimised, "interpreter")(*args), wanted)
 
 
-@pytest.mark.parametrize("name", ["cpu", "x86-64-v3", "x86-64", "gpu-sim", "gpu"])
+@pytest.mark.parametrize("name", COMPILED)
 @given(seed=seeds)
 def test_device_equals_interpreter(name, eager_threads, seed):
     require_device(name)

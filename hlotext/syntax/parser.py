@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from hlotext.ir import dtypes, ops
@@ -18,7 +18,7 @@ from hlotext.ir.verifier import infer_shape
 from hlotext.syntax import async_sugar
 from hlotext.syntax.attribute_text import ANNOTATIONS, FORMS, form_name, read_value
 from hlotext.syntax.literals import read_literal
-from hlotext.syntax.scanner import NAME, Token, skip_gap, without_comments
+from hlotext.syntax.scanner import COMMENT, STRING, NAME, Token, skip_gap, without_comments
 from hlotext.syntax.shape_text import read_shape
 from hlotext.syntax.tree import (
     ComputationNode,
@@ -304,13 +304,25 @@ class Parser:
         if form == "Computation":
             return self._callee(token)
         if form == "tuple[Computation, ...]":
-            return tuple(self._named_callee(name, token) for name in self._names(token))
+            return tuple(map(self._callee, self._list_items(token)))
         if form == "AnyShape":
             return self.shape(read_tree(self._value_span(token), "one_shape"))
         if form == "tuple[AnyShape, ...]":
             return tuple(map(self.shape, read_tree(self._value_span(token), "shapes")))
         text = text if form in ("Text", "str") else without_comments(text)
         return self._at(token, read_value, key, text, FORMS[form])
+
+    def _list_items(self, token: Token) -> Iterator[Token]:
+        """Each name or body of a list in braces, as an attribute of its own."""
+        (key, text), offset, depth, start = token.value, self._value_span(token).start, 0, 0
+        if text.count("{") < 2:
+            self._names(token)
+        for part in _LIST_PART.finditer(text):
+            depth += part[0] == "{"
+            start = part.start() if depth == 1 or (depth, part[0]) == (2, "{") else start
+            if (depth, part[0]) == (2, "}") or (depth == 1 and part["name"]):
+                yield Token(token.type, (key, text[start : part.end()]), offset + start, offset + part.end())
+            depth -= part[0] == "}"
 
     def _callee(self, token: Token) -> Computation:
         text = token.value[1]
@@ -344,6 +356,7 @@ class Parser:
         return Span(self.source, token.end - len(token.value[1]), token.end)
 
 
+_LIST_PART = re.compile(rf"{STRING}|{COMMENT}|[{{}}]|(?P<name>{NAME})")
 _UNKNOWN = ops.TOKEN.with_dtype(dtypes.OPAQUE)
 """Stands in for a shape until it is inferred."""
 _BRANCH_KEYS = ("true_computation", "false_computation")

@@ -71,6 +71,7 @@ def ending_all_on_error(communicator: Any) -> Iterator[None]:
         text = str(error) or type(error).__name__
         print(f"hlotext: rank {communicator.rank} failed: {text}", file=sys.stderr, flush=True)
         communicator.Abort(1)
+        os._exit(1)  # MPICH's abort returns before its launcher has ended this process.
 
 
 class MpiWorld:

@@ -65,7 +65,8 @@ class Tiling:
         self, product: Product, target: Target, tasks: int, rows: Grid | None = None
     ) -> None:
         """`rows` are those of a row kernel's block, if the product is a stage of one."""
-        product, self.views = in_pairs(product, target) or (product, None)
+        paired = in_pairs(product, target)
+        product, self.views = paired if paired else (product, None)
         self.product, self.dtype = product, product.left.dtype
         lanes, reduced = target.lanes(self.dtype), product.nest.reduced
         widest = tile_shape(1 << 30, target)[1] * lanes
@@ -96,7 +97,7 @@ class Tiling:
         return None if across is None or along is None else (across, along)
 
     def _right_step(self) -> int | None:
-        """The step along the sum, if the right factor is a plain matrix with its columns in a row."""
+        """The step along the sum, if the right factor is a matrix with its columns in a row."""
         right, reduced = self.product.right, self.product.nest.reduced
         if not isinstance(right, Load) or right.guard is not None:
             return None
@@ -222,7 +223,7 @@ class ProductEmitter:
         emit_nest(self._worker.e, Nest((*fixed, *own), (store,)), ranges)
 
     def _computed(self, ranges: Ranges) -> Ranges:
-        """A ragged last panel that is read in place overlaps its neighbour, to stay in the array."""
+        """A ragged last panel that is read in place overlaps its neighbour, to stay in bounds."""
         t, last = self._t, self._t.product.columns[-1]
         if not t.right_stride or last.extent % t.width == 0:
             return ranges

@@ -92,7 +92,7 @@ class Anchors:
         return cones
 
     def _reading_target(self, update: Instruction) -> Iterator[Instruction]:
-        """The new values, if they are computed from several slices of the array that they go into."""
+        """The new values, if they come from several slices of the array that they go into."""
         count = roles.updated_operands(update)
         for values in (
             update.operands[-count:] if isinstance(update.op, ops.Scatter) else update.operands[1:2]
