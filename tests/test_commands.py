@@ -40,6 +40,7 @@ VARIANTS = {
     "fence": f"Look:\n```hlo\n{TEXT}```\nThanks.".encode(),
     "comments": f"// größe 大小\n{TEXT}".encode(),
     "latin-1": f"// größe\n{TEXT}".encode("latin-1"),
+    "colours": TEXT.replace("ROOT", "\x1b[1;32mROOT\x1b[0m").encode(),
     "gzip": gzip.compress(TEXT.encode()),
 }
 

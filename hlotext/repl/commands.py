@@ -19,7 +19,7 @@ from hlotext.data.inputs import converted, parameter_number
 from hlotext.ir import ops
 from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError, suggestion
-from hlotext.ir.module import Module
+from hlotext.ir.module import Instruction, Module
 from hlotext.ir.ops.rules import counted
 from hlotext.repl.op_help import explain_op
 from hlotext.repl.statements import statements
@@ -28,7 +28,7 @@ from hlotext.syntax.files import clean_source, read_file
 from hlotext.syntax.literals import read_literal
 from hlotext.syntax.parser import has_computations
 from hlotext.syntax.printer import Printer, print_module
-from hlotext.syntax.scanner import skip_gap, without_comments
+from hlotext.syntax.scanner import NAME, skip_gap, without_comments
 
 
 class Reply(NamedTuple):
@@ -64,9 +64,11 @@ def execute(workspace: Workspace, text: str, line_number: int = 1) -> Reply:
         return Reply(reply) if isinstance(reply, str) else reply
     if skip_gap(text, 0, len(text)) == len(text):
         return Reply("")
+    if word := re.fullmatch(rf"\s*%?({NAME})\s*", text):
+        return _instruction_reply(workspace, _named(workspace, word[1]))
     source = clean_source("\n" * (line_number - 1) + text, "<input>")
     if not has_computations(source.text):
-        return _instruction_reply(workspace, workspace.append(source).name)
+        return _instruction_reply(workspace, workspace.append(source))
     if re.search(r"(?m)^\s*(?:HloModule|ENTRY)\b", without_comments(source.text)):
         workspace.load(source)
         return Reply(_summary(workspace.module))
@@ -91,8 +93,17 @@ def _run_command(workspace: Workspace, text: str) -> Reply | str:
     return run(workspace, *words)
 
 
-def _instruction_reply(workspace: Workspace, name: str) -> Reply:
-    root = workspace.module.entry.root
+def _named(workspace: Workspace, name: str) -> Instruction:
+    module = workspace.state.module
+    known = {i.name: i for i in module.entry.instructions} if module else {}
+    if name not in known:
+        hint = suggestion(name, [*known, *COMMANDS]) or "; try :help"
+        raise HloError(f"the entry has no instruction named {name}{hint}")
+    return known[name]
+
+
+def _instruction_reply(workspace: Workspace, root: Instruction) -> Reply:
+    name = root.name
     try:
         arrays, is_made_up = workspace.value_of(root)
     except HloError as error:

@@ -95,6 +95,8 @@ def _decompress(data: bytes, name: str) -> bytes:
 def clean_source(text: str, name: str) -> Source:
     """Drops what is no part of the module. Every line keeps its number."""
     text = text.removeprefix("\ufeff").removesuffix("\x1a")
+    if "\x1b" in text:  # Colours, from a terminal's log.
+        text = re.sub(r"\x1b\[[0-9;]*[mK]", "", text)
     if "\r" in text:
         text = re.sub(r"\r+\n?", "\n", text)
     if not text.isascii():
