@@ -21,7 +21,7 @@ COMPILED = ["cpu", "x86-64-v3", "x86-64", "gpu-sim", "gpu"]
 REDUCERS = "".join(
     f"{name}_{t} {{ a = {t}[] parameter(0) b = {t}[] parameter(1) ROOT c = {op}(a, b) }}\n"
     for name, op in (("add", "add"), ("max", "maximum"), ("sub", "subtract"))
-    for t in ("f32", "f64", "bf16", "s32", "s8")
+    for t in ("f32", "f64", "bf16", "s32", "s8", "c64")
 )
 
 

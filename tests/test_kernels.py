@@ -75,6 +75,10 @@ CASES = {
     "whole sum": reduce("f32[200003]", 0),
     "rows": normalise(271, 300),
     "long rows": normalise(9, 13001),
+    "complex sums across rows": parameters("c64[64,300]") + """
+    across = reduce(x, c64[] constant((0, 0))), dimensions={1}, to_apply=add_c64
+    spread = c64[64,300] broadcast(across), dimensions={0} out = add(x, spread)
+    down = reduce(out, c64[] constant((0, 0))), dimensions={0}, to_apply=add_c64""",
     "product": dot(131, 67, 259),
     "product of f64": dot(67, 131, 33, "f64"),
     "deep product": dot(50, 2501, 70),

@@ -104,7 +104,7 @@ class RowFusion(Graph[Rows]):
         rows = rows._replace(count=shares_of_operand(hero, 0), is_small=is_small)
         if isinstance(op, ops.Reduce) and leading_reduced(hero) > 1:
             is_bounded = hero.shape.nbytes <= _MAX_COLUMN_BYTES and self._device == "cpu"
-            splits = is_bounded and simple_reducer(op.to_apply)
+            splits = is_bounded and simple_reducer(op.to_apply) and not hero.dtype.is_complex
             return rows._replace(count=leading_reduced(hero) if splits else 1)
         if isinstance(op, ops.Convolution) or (
             self._device == "gpu" and roles.is_matrix_product(hero)
