@@ -48,8 +48,12 @@ def subnormals(device):
 
 
 def products(device):
-    for dtype, a, b in itertools.product(("f16", "bf16", "f32", "f64", "c64", "c128"), (0, 1), (0, 1)):
-        x, y = (f"{dtype}[{n},96]" if axis else f"{dtype}[96,{n}]" for n, axis in ((70, a), (50, b)))
+    for dtype, a, b in itertools.product(
+        ("f16", "bf16", "f32", "f64", "c64", "c128"), (0, 1), (0, 1)
+    ):
+        x, y = (
+            f"{dtype}[{n},96]" if axis else f"{dtype}[96,{n}]" for n, axis in ((70, a), (50, b))
+        )
         text = f"dot({x} x, {y} y), lhs_contracting_dims={{{a}}}, rhs_contracting_dims={{{b}}}"
         against_interpreter(hlotext.parse(text), device)
 
@@ -82,7 +86,9 @@ def bandwidth(device):
     import cupy
 
     source, target = cupy.zeros(1 << 28, "f"), cupy.empty(1 << 28, "f")
-    (seconds,) = cases.race(lambda: (cupy.copyto(target, source), cupy.cuda.runtime.deviceSynchronize()))
+    (seconds,) = cases.race(
+        lambda: (cupy.copyto(target, source), cupy.cuda.runtime.deviceSynchronize())
+    )
     name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
     return {"card": name, "copy GB/s": 2 * source.nbytes / seconds / 1e9}
 
@@ -90,7 +96,9 @@ def bandwidth(device):
 def results(device, name):
     module = hlotext.parse(cases.text_of(name))
     args = cases.inputs_for(module, cases.hints_of(name))
-    error = cases.relative_error(*(hlotext.compile(module, d).run(args) for d in (device, "interpreter")))
+    error = cases.relative_error(
+        *(hlotext.compile(module, d).run(args) for d in (device, "interpreter"))
+    )
     if not error <= TF32_ERROR:
         raise SystemExit(f"off by {error:.2g}")
     return {"relative error": error}
@@ -122,7 +130,9 @@ def attempt(flags, deadline, step, *name):
     words = ["--device", flags.device, "--one", step.__name__, *name]
     found = {"error": "no time is left"}
     if seconds > 1:
-        found = cases.in_own_process(__file__, *words, seconds=seconds, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+        found = cases.in_own_process(
+            __file__, *words, seconds=seconds, XLA_PYTHON_CLIENT_PREALLOCATE="false"
+        )
     details = [f"{key}: {f'{x:.4g}' if isinstance(x, float) else x}" for key, x in found.items()]
     print(step.__name__, *map(cases.title, name), "-", "; ".join(details) or "ok", flush=True)
     return found
@@ -130,10 +140,16 @@ def attempt(flags, deadline, step, *name):
 
 def summarise(timed, copy_rate):
     if ratios := [found["over XLA"] for found in timed.values() if "over XLA" in found]:
-        print(f"{statistics.geometric_mean(ratios):.2f}x XLA over {len(ratios)} workloads; the goal is 1.2x")
+        print(
+            f"{statistics.geometric_mean(ratios):.2f}x XLA over {len(ratios)} workloads; "
+            "the goal is 1.2x"
+        )
     for name, found in timed.items():
         if copy_rate and cases.title(name) in MEMORY_BOUND and "GB/s" in found:
-            print(f"{cases.title(name)}: {found['GB/s'] / copy_rate:.0%} of copy bandwidth; the goal is 80%")
+            print(
+                f"{cases.title(name)}: {found['GB/s'] / copy_rate:.0%} of copy bandwidth; "
+                "the goal is 80%"
+            )
 
 
 def main():
@@ -147,7 +163,8 @@ def main():
         return 0
     if flags.device != "gpu":
         print(f"This is {flags.device}: no time below says anything about a GPU.")
-    run, names = functools.partial(attempt, flags, time.monotonic() + SECONDS), cases.find(flags.cases)
+    run = functools.partial(attempt, flags, time.monotonic() + SECONDS)
+    names = cases.find(flags.cases)
     untimed = [(step,) for step in CHECKLIST[:-1]] + [(results, name) for name in names]
     with concurrent.futures.ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         checks = list(pool.map(lambda words: run(*words), untimed))

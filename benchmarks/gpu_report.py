@@ -16,7 +16,15 @@ def least_bytes(module):
 
 
 def main():
-    cases.print_head("workload", "launches", "MiB moved", "over arguments and results", "coalesced", "blocks", "spills")
+    cases.print_head(
+        "workload",
+        "launches",
+        "MiB moved",
+        "over arguments and results",
+        "coalesced",
+        "blocks",
+        "spills",
+    )
     spilled = 0
     for name in cases.find(sys.argv[1:]):
         module = hlotext.parse(cases.text_of(name))
@@ -28,7 +36,9 @@ def main():
         spilled += spills
         figures = moved / 2**20, moved / least_bytes(module), f"{coalesced / moved:.0%}"
         blocks = max(steps, key=lambda step: step.nbytes).blocks or "library"
-        cases.print_row(cases.title(name), sum(step.runs for step in steps), *figures, blocks, spills)
+        cases.print_row(
+            cases.title(name), sum(step.runs for step in steps), *figures, blocks, spills
+        )
     return int(bool(spilled))
 
 

@@ -30,7 +30,10 @@ def with_peak(work):
 
 def chain(length):
     ops = ("add", "multiply", "subtract", "maximum")
-    lines = [f"v{n + 1} = f32[8] {ops[n * n // 7 % 4]}(v{n}, v{max(n - 1 - n % 3, 0)})" for n in range(int(length))]
+    lines = [
+        f"v{n + 1} = f32[8] {ops[n * n // 7 % 4]}(v{n}, v{max(n - 1 - n % 3, 0)})"
+        for n in range(int(length))
+    ]
     text = "ENTRY main {\nv0 = f32[8] parameter(0)\n" + "\n".join(lines) + "\n}"
     hlotext.compile(hlotext.load(EXAMPLE))
     return with_peak(lambda: hlotext.compile(hlotext.parse(text))([0.5] * 8))
@@ -54,11 +57,16 @@ def measured(what, argument):
 
 
 def start_up():
-    commands = [Path(sys.executable).with_name("hlorun"), EXAMPLE], [sys.executable, "-c", "import jax"]
+    commands = (
+        [Path(sys.executable).with_name("hlorun"), EXAMPLE],
+        [sys.executable, "-c", "import jax"],
+    )
     # An installed package has its bytecode.
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
     start = functools.partial(subprocess.run, check=True, capture_output=True, env=environment)
-    ours, theirs = cases.race(*(functools.partial(start, command) for command in commands), rounds=9)
+    ours, theirs = cases.race(
+        *(functools.partial(start, command) for command in commands), rounds=9
+    )
     print(f"hlorun starts and runs in {ours:.2f} s, {ours / theirs:.2f} of `import jax`")
 
 
@@ -67,7 +75,10 @@ def parsing(path):
 
     text = path.read_text()
     ours, theirs = cases.race(lambda: hlotext.parse(text), lambda: xla.parse(text))
-    print(f"{len(text) / 1e6:.1f} MB parse and verify in {ours:.2f} s, {ours / theirs:.1f}x XLA's parser")
+    print(
+        f"{len(text) / 1e6:.1f} MB parse and verify in {ours:.2f} s, {ours / theirs:.1f}x "
+        "XLA's parser"
+    )
 
 
 def main():
@@ -84,7 +95,9 @@ def main():
     for length in (10_000, 100_000):
         cases.print_row(f"{length:,} instructions", *measured("chain", str(length)))
     cases.print_head("workload", "temp_bytes MiB", "results MiB", "measured peak MiB")
-    for name in cases.find(["gpt2_block", "causal_attention", "attention_long", "conv_training", "cross_entropy"]):
+    for name in cases.find(
+        ["gpt2_block", "causal_attention", "attention_long", "conv_training", "cross_entropy"]
+    ):
         cases.print_row(cases.title(name), *measured("memory", name))
 
 

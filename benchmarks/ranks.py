@@ -32,7 +32,12 @@ def training_step(communicator):
     """The example's MLP, made wider, on this communicator's share of one batch."""
     text = (Path(__file__).parent.parent / "examples/data_parallel_mlp.hlo").read_text()
     rows = BATCH // communicator.size
-    for old, new in {"[8,6]": f"[{rows},512]", "[8,2]": f"[{rows},64]", "[6,16]": "[512,1024]", "[16,2]": "[1024,64]"}.items():
+    for old, new in {
+        "[8,6]": f"[{rows},512]",
+        "[8,2]": f"[{rows},64]",
+        "[6,16]": "[512,1024]",
+        "[16,2]": "[1024,64]",
+    }.items():
         text = text.replace(old, new)
     module = hlotext.parse(text)
     run = hlotext.compile(module, threads=1, replicas=communicator.size, communicator=communicator)
@@ -40,14 +45,20 @@ def training_step(communicator):
 
 
 def main():
-    rows = [(f"{size * 4:,} bytes", *(1e6 * x for x in overhead(size))) for size in (16, 1 << 14, 1 << 22)]
+    rows = [
+        (f"{size * 4:,} bytes", *(1e6 * x for x in overhead(size)))
+        for size in (16, 1 << 14, 1 << 22)
+    ]
     alone = training_step(COMM_SELF) if COMM_WORLD.rank == 0 else lambda: None
     one, _, all_ranks = median_seconds([alone, COMM_WORLD.Barrier, training_step(COMM_WORLD)], 30)
     if COMM_WORLD.rank == 0:
         cases.print_head("all-reduce of", "mpi4py µs", "hlotext µs")
         for row in rows:
             cases.print_row(*row)
-        print(f"A training step takes {one * 1e3:.1f} ms on one rank, and {all_ranks * 1e3:.1f} ms on {COMM_WORLD.size}")
+        print(
+            f"A training step takes {one * 1e3:.1f} ms on one rank, and "
+            f"{all_ranks * 1e3:.1f} ms on {COMM_WORLD.size}"
+        )
 
 
 if __name__ == "__main__":

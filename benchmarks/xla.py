@@ -7,6 +7,7 @@ from jax.extend import backend
 from jaxlib import xla_client
 
 jax.config.update("jax_enable_x64", True)
+jax.jit(jax.numpy.linalg.cholesky).lower(jax.numpy.eye(2))  # Only lowering sets up its LAPACK.
 
 
 def _private(path):

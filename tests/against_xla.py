@@ -40,7 +40,9 @@ def outcome(seed):
 def main(first, count):
     totals, pool = collections.Counter(), None
     for seed in range(first, first + count):
-        pool = pool or concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        pool = pool or concurrent.futures.ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn")
+        )
         try:
             found = pool.submit(outcome, seed).result()
         except concurrent.futures.BrokenExecutor:

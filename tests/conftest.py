@@ -5,7 +5,7 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-for name, count in (("quick", 40), ("long", 3000)):
+for name, count in (("quick", 40), ("medium", 500), ("long", 3000)):
     quiet = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
     settings.register_profile(name, max_examples=count, derandomize=name == "quick", **quiet)
 settings.load_profile("quick")

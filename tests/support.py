@@ -1,5 +1,6 @@
 """What the tests share."""
 
+import contextlib
 import functools
 import os
 import shutil
@@ -83,7 +84,9 @@ def assert_same(got, wanted, signed_zeros=False, about=""):
         assert x.shape == y.shape
         np.testing.assert_array_equal(x, y, str(about))
         if signed_zeros and x.dtype.kind == "f":
-            np.testing.assert_array_equal(np.signbit(x) & (x == 0), np.signbit(y) & (y == 0), str(about))
+            np.testing.assert_array_equal(
+                np.signbit(x) & (x == 0), np.signbit(y) & (y == 0), str(about)
+            )
 
 
 def whole_numbers(module, seed=0):
@@ -116,3 +119,30 @@ def command(*words, stdin=None, cwd=ROOT, status=0, env=None):
     assert "Traceback" not in done.stderr, done.stderr
     assert done.returncode == status, done.stderr
     return done
+
+
+LOW_THRESHOLDS = {
+    "backend.cpu.kernels": {"_BLOCK_BYTES": 512, "_PRODUCT_BLOCK_BYTES": 512},
+    "backend.cpu.matmul": {"_PANEL_BYTES": 4096, "_PATCH_BYTES": 1024, "_TILE_ROWS": 20, "_DEEP_TILE_ROWS": 64, "_STRIDED_DEPTH": 16, "_LEAST_PRODUCTS": 1},
+    "backend.cpu.program": {"_STEPS_PER_FUNCTION": 5, "_LARGEST_PLAIN_COPY": 64},
+    "backend.cpu.schedule": {"_WORTH_WIDENING": 1, "_LIGHT_WORK": 3},
+    "backend.cpu.sorts": {"_LEAST_RADIX_LENGTH": 3},
+    "backend.gpu.nests": {"_LEAST_STEPS": 1, "MULTIPROCESSORS": 3},
+    "backend.gpu.rows": {"MULTIPROCESSORS": 2},
+    "backend.gpu.streams": {"_WINDOW": 5},
+    "backend.plan.allocation": {"_SMALLEST_LODGER": 1, "_SMALLEST_HOST": 1},
+    "passes.expand.dilation": {"_LEAST_PRODUCTS": 1},
+    "passes.fusion.anchors": {"MAX_KERNEL_SIZE": 12, "_MANY_UPDATES": 2},
+    "passes.fusion.roles": {"_LIBRARY_DOT_SIZE": 1},
+    "passes.fusion.rows": {"_MIN_ROWS": 2, "_MIN_PRODUCT_ROWS": 4, "_WORTH_SHARING": 1},
+}
+
+
+@contextlib.contextmanager
+def low_thresholds(applies):
+    """Makes a small module take the paths of a large one."""
+    with pytest.MonkeyPatch.context() as patch:
+        for module, values in LOW_THRESHOLDS.items() if applies else ():
+            for name, value in values.items():
+                patch.setattr(f"hlotext.{module}.{name}", value)
+        yield

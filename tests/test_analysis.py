@@ -11,7 +11,6 @@ from support import ROOT, assert_same, command, compile_for, entry, needs
 
 import hlotext
 from hlotext.cli import hlorun
-from hlotext.ir import ops
 from hlotext.passes import pipeline
 
 EXAMPLES = ROOT / "examples"
@@ -31,7 +30,9 @@ ENTRY main { x = f32[3] parameter(0) dropped = log(negate(x)) is_nan = compare(d
 
 
 def test_cost():
-    found = json.loads(command("hlo", "cost", EXAMPLES / "dense_layer.hlo", "--json", "--optimize").stdout)
+    found = json.loads(
+        command("hlo", "cost", EXAMPLES / "dense_layer.hlo", "--json", "--optimize").stdout
+    )
     arrays = 4 * (64 * 128 + 128 * 256 + 256 + 64 * 256)
     assert (found["kernels"], found["flops"]) == (1, 64 * 256 * (2 * 128 + 2))
     assert found["bytes"] == found["peak_bytes"] == arrays
@@ -55,7 +56,9 @@ def test_diff_is_blind_to_names_and_order(tmp_path):
 
 def test_diff_shows_an_inserted_multiply_in_a_few_lines():
     path = EXAMPLES / "softmax.hlo"
-    text = path.read_text().replace("e = f32[128,256] exponential(shifted)", "m = multiply(shifted, x) e = exponential(m)")
+    text = path.read_text().replace(
+        "e = f32[128,256] exponential(shifted)", "m = multiply(shifted, x) e = exponential(m)"
+    )
     lines = command("hlo", "diff", path, "-", stdin=text, status=1).stdout.splitlines()
     assert [line.split(" =")[0] for line in lines] == ["@@ main", "+ m", "- e", "+ e"]
 
@@ -128,18 +131,33 @@ def test_check_names_the_kernel(monkeypatch, capsys):
 
 def test_shrink_a_miscompile_inside_a_loop():
     def has_fault(module):
-        args = [np.full(s.dims, 40, s.dtype.numpy) for _, s in hlotext.Signature.of(module).parameters]
-        right, wrong = (hlotext.compile(m, "interpreter").run(args) for m in (module, hlotext.optimize(module, [miscompile])))
-        return any(not np.array_equal(x, y, equal_nan=True) for x, y in zip(right, wrong, strict=True))
+        args = [
+            np.full(s.dims, 40, s.dtype.numpy) for _, s in hlotext.Signature.of(module).parameters
+        ]
+        right, wrong = (
+            hlotext.compile(m, "interpreter").run(args)
+            for m in (module, hlotext.optimize(module, [miscompile]))
+        )
+        return any(
+            not np.array_equal(x, y, equal_nan=True) for x, y in zip(right, wrong, strict=True)
+        )
 
     small = hlotext.shrink(hlotext.parse(LOOP.replace("{0, 0, 0}", "{1, 1, 1}")), has_fault)
-    assert [i.opcode for c in small.computations for i in c.instructions] == ["parameter", "sqrt", "negate", "abs"]
+    assert [i.opcode for c in small.computations for i in c.instructions] == [
+        "parameter",
+        "sqrt",
+        "negate",
+        "abs",
+    ]
 
 
 def test_shrink_command(tmp_path):
     words = ["hlo", "shrink", EXAMPLES / "lstm.hlo", "-o", "small.hlo", "--script"]
     command(*words, "! grep -q 'tanh('", cwd=tmp_path)
-    assert [i.opcode for i in hlotext.load(tmp_path / "small.hlo").entry.instructions] == ["parameter", "tanh"]
+    assert [i.opcode for i in hlotext.load(tmp_path / "small.hlo").entry.instructions] == [
+        "parameter",
+        "tanh",
+    ]
     assert "does not show the fault" in command(*words, "true", cwd=tmp_path, status=1).stderr
 
 

@@ -11,7 +11,10 @@ from test_semantics import PROGRAMS, arguments
 
 import hlotext
 
-pytestmark = [needs("cc"), pytest.mark.skipif(platform.machine() != "x86_64", reason="builds from x86-64")]
+pytestmark = [
+    needs("cc"),
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="builds from x86-64"),
+]
 emulates_arm = [needs("qemu-aarch64"), needs("aarch64-linux-gnu-gcc")]
 TARGETS = ["x86-64", pytest.param("aarch64", marks=emulates_arm)]
 LSTM = ROOT / "benchmarks/workloads/lstm_scan.hlo"
@@ -70,9 +73,27 @@ def test_every_op_family_on_arm(name, tmp_path):
 @pytest.mark.parametrize("second", ["second.o", "libsecond.so"])
 def test_two_models_in_one_c_program(second, tmp_path):
     for example, output in (("add", "first.o"), ("while_loop", second)):
-        command("hlo", "aot", ROOT / f"examples/{example}.hlo", "-o", output, "--threads=2", cwd=tmp_path)
+        command(
+            "hlo",
+            "aot",
+            ROOT / f"examples/{example}.hlo",
+            "-o",
+            output,
+            "--threads=2",
+            cwd=tmp_path,
+        )
     (tmp_path / "main.c").write_text(TWO_MODELS % second.partition(".")[0])
-    command("cc", "-Wall", "-Werror", "main.c", "first.o", f"./{second}", "-lm", "-pthread", cwd=tmp_path)
+    command(
+        "cc",
+        "-Wall",
+        "-Werror",
+        "main.c",
+        "first.o",
+        f"./{second}",
+        "-lm",
+        "-pthread",
+        cwd=tmp_path,
+    )
     assert command("./a.out", cwd=tmp_path).stdout == "0 44 111 1"
 
 
@@ -92,24 +113,34 @@ def test_a_program_rejects_a_wrong_file(tmp_path):
     (tmp_path / "cut.npy").write_bytes((tmp_path / "cut.npy").read_bytes()[:-1])
     (tmp_path / "text.npy").write_text("1 2 3")
     for name in ("type", "shape", "cut", "text", "missing"):
-        assert f"{name}.npy" in command("./model", f"{name}.npy", "-o", "out", cwd=tmp_path, status=1).stderr
+        assert (
+            f"{name}.npy"
+            in command("./model", f"{name}.npy", "-o", "out", cwd=tmp_path, status=1).stderr
+        )
     assert "usage" in command("./model", cwd=tmp_path, status=2).stderr
     assert not list(tmp_path.glob("out/*"))
 
 
 @needs("qemu-x86_64")
 def test_a_program_names_the_features_that_its_host_lacks(tmp_path):
-    hlotext.build(hlotext.load(ROOT / "examples/while_loop.hlo"), tmp_path / "model", cpu="x86-64-v3")
+    hlotext.build(
+        hlotext.load(ROOT / "examples/while_loop.hlo"), tmp_path / "model", cpu="x86-64-v3"
+    )
     done = command("qemu-x86_64", "-cpu", "Nehalem", "./model", "-o", "out", cwd=tmp_path, status=1)
     assert "x86-64-v3" in done.stderr
 
 
 def test_what_cannot_be_built(tmp_path, monkeypatch):
     with pytest.raises(hlotext.HloError, match="no host library for fft"):
-        hlotext.build(hlotext.parse("c64[4] fft(c64[4] x), fft_type=FFT, fft_length={4}"), tmp_path / "f.o")
+        hlotext.build(
+            hlotext.parse("c64[4] fft(c64[4] x), fft_type=FFT, fft_length={4}"), tmp_path / "f.o"
+        )
     module = hlotext.load(ROOT / "examples/add.hlo")
     monkeypatch.setenv("PATH", "")
     monkeypatch.setitem(sys.modules, "ziglang", None)
     with pytest.raises(hlotext.HloError, match="pip install ziglang"):
         hlotext.build(module, tmp_path / "model")
-    assert hlotext.build(module, tmp_path / "m.o", target="aarch64") == [tmp_path / "m.o", tmp_path / "m.h"]
+    assert hlotext.build(module, tmp_path / "m.o", target="aarch64") == [
+        tmp_path / "m.o",
+        tmp_path / "m.h",
+    ]

@@ -13,7 +13,9 @@ def test_a_toy_backend(tmp_path):
     (tmp_path / "toy.py").write_text(re.search(r"(?s)```python\n(# toy\.py.*?)```", manual)[1])
     (info := tmp_path / "toy-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: toy\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text(f"[{ENTRY_POINT_GROUP}]\ntoy = toy:ToyBackend\nbroken = toy:Gone\n")
+    (info / "entry_points.txt").write_text(
+        f"[{ENTRY_POINT_GROUP}]\ntoy = toy:ToyBackend\nbroken = toy:Gone\n"
+    )
 
     def hlorun(example, device, status):
         words = [f"examples/{example}.hlo", f"--device={device}", "--check"]

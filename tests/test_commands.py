@@ -103,7 +103,9 @@ def inputs(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("name", ["ones.npy", "swapped.npy", "wide.npy", "x.npz", "arg0.npz", "x.safetensors"])
+@pytest.mark.parametrize(
+    "name", ["ones.npy", "swapped.npy", "wide.npy", "x.npz", "arg0.npz", "x.safetensors"]
+)
 def test_input(inputs, name):
     done = command("hlorun", ADD, "--input", name, cwd=inputs)
     assert done.stdout == SUM
@@ -127,7 +129,10 @@ def test_input(inputs, name):
 def test_bad_input_leaves_the_old_output(inputs, module, names, message):
     (inputs / "out.npz").write_text("old")
     words = [f"--input={name}" for name in names]
-    assert message in command("hlorun", module, *words, "--output=out.npz", cwd=inputs, status=1).stderr
+    assert (
+        message
+        in command("hlorun", module, *words, "--output=out.npz", cwd=inputs, status=1).stderr
+    )
     assert (inputs / "out.npz").read_text() == "old"
 
 
@@ -156,7 +161,9 @@ def test_bench_profile_and_trace(device, tmp_path):
     output = command("hlorun", DENSE, *words, cwd=tmp_path).stdout
     assert all(word in output for word in ("median", "GFLOP/s", "dense_layer.hlo:"))
     assert ("say nothing about a GPU" in output) == (device == "gpu-sim")
-    events = [e for e in json.loads((tmp_path / "t.json").read_text())["traceEvents"] if e["ph"] == "X"]
+    events = [
+        e for e in json.loads((tmp_path / "t.json").read_text())["traceEvents"] if e["ph"] == "X"
+    ]
     assert sum(event["args"]["flops"] for event in events) == 64 * 256 * (2 * 128 + 2)
     assert all(event["dur"] > 0 for event in events)
 

@@ -16,25 +16,62 @@ GLOBAL = "channel_id=1, use_global_device_ids=true"
 # The op on each device's x, what the devices get, and the module's header.
 CASES = {
     "all-reduce": ("y = f32[2] all-reduce(x), replica_groups={}, to_apply=add_f32", [[16, 20]] * 4),
-    "an ordered reducer": (f"y = f32[2] all-reduce(x), {HALVES}, to_apply=sub_f32", [[-4, -4], [4, 4]] * 2),
+    "an ordered reducer": (
+        f"y = f32[2] all-reduce(x), {HALVES}, to_apply=sub_f32",
+        [[-4, -4], [4, 4]] * 2,
+    ),
     "bf16 and a tuple": (
-        "h = bf16[2] convert(x) t = (bf16[2], bf16[2]) all-reduce(h, h), replica_groups=[2,2]<=[4], to_apply=add_bf16\n"
-        "y = f32[2] convert(get-tuple-element.1)".replace("get-tuple-element.1", "t#1"), [[4, 6]] * 2 + [[12, 14]] * 2,
+        "h = bf16[2] convert(x) t = (bf16[2], bf16[2]) all-reduce(h, h), "
+        "replica_groups=[2,2]<=[4], to_apply=add_bf16\n"
+        "y = f32[2] convert(get-tuple-element.1)".replace("get-tuple-element.1", "t#1"),
+        [[4, 6]] * 2 + [[12, 14]] * 2,
     ),
     "start and done": (
-        "s = f32[2] all-reduce-start(x), replica_groups=[2,2]<=[2,2]T(1,0), to_apply=max_f32 y = f32[2] all-reduce-done(s)",
+        "s = f32[2] all-reduce-start(x), replica_groups=[2,2]<=[2,2]T(1,0), "
+        "to_apply=max_f32 y = f32[2] all-reduce-done(s)",
         [[5, 6], [7, 8]] * 2,
     ),
-    "mesh axes": ("y = f32[2] all-reduce(x), replica_groups=mesh['a'=2,'b'=2] {'a'}, to_apply=add_f32", [[6, 8], [10, 12]] * 2),
-    "all-gather": (f"y = f32[4] all-gather(x), {HALVES}, dimensions={{0}}", [[1, 2, 5, 6], [7, 8, 3, 4]] * 2),
-    "reduce-scatter": (f"y = f32[1] reduce-scatter(x), {HALVES}, dimensions={{0}}, to_apply=add_f32", [[6], [12], [8], [10]]),
-    "all-to-all": (f"y = f32[2] all-to-all(x), {HALVES}, dimensions={{0}}", [[1, 5], [8, 4], [2, 6], [7, 3]]),
-    "permute": ("y = f32[2] collective-permute(x), source_target_pairs={{0,1},{1,3}}", [[0, 0], [1, 2], [0, 0], [3, 4]]),
+    "mesh axes": (
+        "y = f32[2] all-reduce(x), replica_groups=mesh['a'=2,'b'=2] {'a'}, to_apply=add_f32",
+        [[6, 8], [10, 12]] * 2,
+    ),
+    "all-gather": (
+        f"y = f32[4] all-gather(x), {HALVES}, dimensions={{0}}",
+        [[1, 2, 5, 6], [7, 8, 3, 4]] * 2,
+    ),
+    "reduce-scatter": (
+        f"y = f32[1] reduce-scatter(x), {HALVES}, dimensions={{0}}, to_apply=add_f32",
+        [[6], [12], [8], [10]],
+    ),
+    "all-to-all": (
+        f"y = f32[2] all-to-all(x), {HALVES}, dimensions={{0}}",
+        [[1, 5], [8, 4], [2, 6], [7, 3]],
+    ),
+    "permute": (
+        "y = f32[2] collective-permute(x), source_target_pairs={{0,1},{1,3}}",
+        [[0, 0], [1, 2], [0, 0], [3, 4]],
+    ),
     "broadcast": (f"y = f32[2] collective-broadcast(x), {HALVES}", [[1, 2], [7, 8]] * 2),
-    "ids": ("r = u32[] replica-id() p = u32[] partition-id() y = add(add(r, r), p)", [0, 1, 2, 3], GRID),
-    "across replicas": ("y = f32[2] all-reduce(x), replica_groups={}, to_apply=add_f32", [[6, 8], [10, 12]] * 2, GRID),
-    "across both": ("y = f32[2] all-reduce(x), replica_groups={{0},{1}}, channel_id=1, to_apply=add_f32", [[4, 6]] * 2 + [[12, 14]] * 2, GRID),
-    "global ids": (f"y = f32[2] all-reduce(x), replica_groups={{{{0,3}},{{1,2}}}}, {GLOBAL}, to_apply=add_f32", [[8, 10]] * 4, GRID),
+    "ids": (
+        "r = u32[] replica-id() p = u32[] partition-id() y = add(add(r, r), p)",
+        [0, 1, 2, 3],
+        GRID,
+    ),
+    "across replicas": (
+        "y = f32[2] all-reduce(x), replica_groups={}, to_apply=add_f32",
+        [[6, 8], [10, 12]] * 2,
+        GRID,
+    ),
+    "across both": (
+        "y = f32[2] all-reduce(x), replica_groups={{0},{1}}, channel_id=1, to_apply=add_f32",
+        [[4, 6]] * 2 + [[12, 14]] * 2,
+        GRID,
+    ),
+    "global ids": (
+        f"y = f32[2] all-reduce(x), replica_groups={{{{0,3}},{{1,2}}}}, {GLOBAL}, to_apply=add_f32",
+        [[8, 10]] * 4,
+        GRID,
+    ),
 }
 has_mpi = pytest.mark.skipif(not importlib.util.find_spec("mpi4py"), reason="needs mpi4py")
 
@@ -67,7 +104,17 @@ for text, wanted in {cases!r}:
 @needs("mpiexec")
 def test_hlorun_over_mpi_writes_the_same_output(tmp_path):
     command("hlorun", EXAMPLE, "--output=one.npz", cwd=tmp_path)
-    done = command("mpiexec", "-n", 4, "hlorun", EXAMPLE, "--mpi", "--output=ranks.npz", "--profile", cwd=tmp_path)
+    done = command(
+        "mpiexec",
+        "-n",
+        4,
+        "hlorun",
+        EXAMPLE,
+        "--mpi",
+        "--output=ranks.npz",
+        "--profile",
+        cwd=tmp_path,
+    )
     assert done.stdout.count("out0 =") == 1
     assert "(sends 516 bytes)" in done.stdout
     one, ranks = (hlotext.load_arrays(tmp_path / name) for name in ("one.npz", "ranks.npz"))
@@ -82,8 +129,20 @@ def test_hlorun_over_mpi_writes_the_same_output(tmp_path):
     [("{}", 3, "MPI has 3 ranks"), ("{{0,1}}", 4, "replica_groups")],
 )
 def test_a_fault_ends_all_ranks_with_one_message(tmp_path, groups, ranks, message):
-    (tmp_path / "m.hlo").write_text(text_of(f"y = f32[2] all-reduce(x), replica_groups={groups}, to_apply=add_f32"))
-    done = command("mpiexec", "-n", ranks, "hlorun", "m.hlo", "--mpi", "--output=out.npz", cwd=tmp_path, status=1)
+    (tmp_path / "m.hlo").write_text(
+        text_of(f"y = f32[2] all-reduce(x), replica_groups={groups}, to_apply=add_f32")
+    )
+    done = command(
+        "mpiexec",
+        "-n",
+        ranks,
+        "hlorun",
+        "m.hlo",
+        "--mpi",
+        "--output=out.npz",
+        cwd=tmp_path,
+        status=1,
+    )
     assert message in done.stderr
     assert done.stderr.count("error:") == 1
     assert not (tmp_path / "out.npz").exists()
@@ -121,7 +180,9 @@ def test_data_parallel_training_equals_one_device(monkeypatch):
     whole = hlotext.parse(EXAMPLE.read_text().replace("f32[8,", "f32[32,"))
     losses, *weights = train(hlotext.compile(whole, replicas=1), w1, w2, x, y)
     copies = [np.stack([w] * 4) for w in (w1, w2)]
-    split = train(hlotext.compile(hlotext.load(EXAMPLE)), *copies, x.reshape(4, 8, 6), y.reshape(4, 8, 2))
+    split = train(
+        hlotext.compile(hlotext.load(EXAMPLE)), *copies, x.reshape(4, 8, 6), y.reshape(4, 8, 2)
+    )
     assert losses[-1] < losses[0] / 10
     np.testing.assert_allclose(split[0], losses, rtol=1e-3)
     for parts, wanted in zip(split[1:], weights, strict=True):
@@ -129,7 +190,11 @@ def test_data_parallel_training_equals_one_device(monkeypatch):
 
 
 def test_a_module_that_is_not_partitioned_runs_as_one_device():
-    done = command("hlorun", "-", stdin=text_of("y = negate(x), sharding={devices=[2]<=[2]}", "num_partitions=2"))
+    done = command(
+        "hlorun",
+        "-",
+        stdin=text_of("y = negate(x), sharding={devices=[2]<=[2]}", "num_partitions=2"),
+    )
     assert "runs as one device" in done.stderr
     assert done.stdout.startswith("out0 = f32[2] ")
 

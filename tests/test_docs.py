@@ -20,7 +20,15 @@ from hlotext.repl.workspace import Workspace
 
 DOCS = ROOT / "docs"
 KINDS = {"pred": "pred", "signed": "s32", "unsigned": "u32", "float": "f32", "complex": "c64"}
-STRUCTURE = (ops.Parameter, ops.Constant, ops.Tuple, ops.GetTupleElement, ops.AfterAll, ops.While, ops.Conditional)
+STRUCTURE = (
+    ops.Parameter,
+    ops.Constant,
+    ops.Tuple,
+    ops.GetTupleElement,
+    ops.AfterAll,
+    ops.While,
+    ops.Conditional,
+)
 SPECIAL = {
     "fft": ("pocketfft", "cuFFT"),
     "dot": ("kernel", "cuBLAS or kernel"),
@@ -45,7 +53,9 @@ def takes(root, dtype):
     usual = root.operands[-1].dtype if root.opcode == "select" else root.operands[0].dtype
 
     def retyped(shape):
-        return shape.with_dtype(dtype) if isinstance(shape, Shape) and shape.dtype is usual else shape
+        return (
+            shape.with_dtype(dtype) if isinstance(shape, Shape) and shape.dtype is usual else shape
+        )
 
     try:
         root.op.infer([retyped(x.shape) for x in root.operands], retyped(root.shape))
@@ -57,8 +67,14 @@ def takes(root, dtype):
 def types_of(root):
     if root.opcode == "fft":
         return "float, complex"  # Which one depends on fft_type.
-    is_plain = root.operands and all(isinstance(x.shape, Shape) and x.dtype.has_data for x in root.operands)
-    if not is_plain or root.op.callees or root.opcode in ("bitcast", "bitcast-convert", "rng-bit-generator"):
+    is_plain = root.operands and all(
+        isinstance(x.shape, Shape) and x.dtype.has_data for x in root.operands
+    )
+    if (
+        not is_plain
+        or root.op.callees
+        or root.opcode in ("bitcast", "bitcast-convert", "rng-bit-generator")
+    ):
         return "any"
     found = [kind for kind, name in KINDS.items() if takes(root, dtypes.named(name))]
     return "any" if len(found) == len(KINDS) else ", ".join(found)
@@ -77,47 +93,72 @@ def ways_of(root):
 
 
 def with_generated(path, text):
-    return re.sub(r"(?s)(<!-- generated -->\n).*?(<!-- end -->)", lambda m: f"{m[1]}{text}\n{m[2]}", path.read_text())
+    return re.sub(
+        r"(?s)(<!-- generated -->\n).*?(<!-- end -->)",
+        lambda m: f"{m[1]}{text}\n{m[2]}",
+        path.read_text(),
+    )
 
 
 def test_the_table_of_ops(golden):
     rows = [("op", "operand types", "interpreter", "cpu", "gpu, gpu-sim"), ("---",) * 5]
-    rows += [(name, types_of(root := example_root(name)), *ways_of(root)) for name in sorted(ops.BY_OPCODE)]
-    golden(DOCS / "ops.md", with_generated(DOCS / "ops.md", "\n".join(f"| {' | '.join(row)} |" for row in rows)))
+    rows += [
+        (name, types_of(root := example_root(name)), *ways_of(root))
+        for name in sorted(ops.BY_OPCODE)
+    ]
+    golden(
+        DOCS / "ops.md",
+        with_generated(DOCS / "ops.md", "\n".join(f"| {' | '.join(row)} |" for row in rows)),
+    )
 
 
 def test_the_list_of_passes(golden):
-    golden(DOCS / "passes.md", with_generated(DOCS / "passes.md", f"```text\n{describe_passes()}\n```"))
+    golden(
+        DOCS / "passes.md", with_generated(DOCS / "passes.md", f"```text\n{describe_passes()}\n```")
+    )
 
 
 @needs("dot")
 @needs("cc")
 def test_the_tutorial(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    steps = re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", "".join(blocks(DOCS / "tutorial.md", "console")))
+    steps = re.findall(
+        r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", "".join(blocks(DOCS / "tutorial.md", "console"))
+    )
     assert len(steps) > 8
     for line, shown in steps:
         output = command("sh", "-c", f"({line}) 2>&1; true", cwd=tmp_path).stdout
-        assert re.fullmatch("(?s)" + re.escape(shown).replace(r"\.\.\.", ".*"), output), f"{line}\n{output}"
+        assert re.fullmatch("(?s)" + re.escape(shown).replace(r"\.\.\.", ".*"), output), (
+            f"{line}\n{output}"
+        )
 
 
 @pytest.mark.parametrize("page", ["python.md", "passes.md"])
 def test_python_examples(page, monkeypatch):
     monkeypatch.chdir(ROOT)
-    assert "assert " in (code := "".join(blocks(DOCS / page, "python")))
+    code = "".join(blocks(DOCS / page, "python"))
+    assert "assert " in code
     exec(code, {})
 
 
 def test_the_readme_transcript():
     (transcript,) = (text for text in blocks(ROOT / "README.md", "text") if "hlo>" in text)
     workspace, entries = Workspace(), re.findall(r"(?m)^hlo> (.*)", transcript)
-    assert transcript == "".join(f"hlo> {line}\n{execute(workspace, line).text}\n" for line in entries)
+    assert transcript == "".join(
+        f"hlo> {line}\n{execute(workspace, line).text}\n" for line in entries
+    )
 
 
 def test_every_public_name_and_flag_is_in_the_manual():
     assert [name for name in hlotext.__all__ if name not in (DOCS / "python.md").read_text()] == []
-    tools = [["hlorun"], ["hloopt"], *(["hlo", tool] for tool in ("graph", "cost", "shrink", "aot"))]
-    flags = {flag for tool in tools for flag in re.findall(r"--[a-z-]+", command(*tool, "--help").stdout)}
+    tools = [
+        ["hlorun"],
+        ["hloopt"],
+        *(["hlo", tool] for tool in ("graph", "cost", "shrink", "aot")),
+    ]
+    flags = {
+        flag for tool in tools for flag in re.findall(r"--[a-z-]+", command(*tool, "--help").stdout)
+    }
     assert [flag for flag in flags if flag not in (DOCS / "commands.md").read_text()] == []
 
 

@@ -6,8 +6,8 @@ import string
 import numpy as np
 import pytest
 from hypothesis import given, strategies
-from random_modules import random_arguments, random_module
-from support import ROOT, assert_same, command, compile_for
+from random_modules import random_module
+from support import ROOT, command, compile_for
 
 import hlotext
 
@@ -23,7 +23,9 @@ def jax(monkeypatch):
 
 def test_a_keras_training_step(device):
     stored = hlotext.load_arrays(ROOT / "tests/data/keras_step.npz")
-    args, wanted = ([x for key, x in stored.items() if key.startswith(kind)] for kind in ("arg", "out"))
+    args, wanted = (
+        [x for key, x in stored.items() if key.startswith(kind)] for kind in ("arg", "out")
+    )
     results = compile_for(hlotext.load(ROOT / "tests/data/keras_step.hlo"), device)(*args)
     for got, x in zip(results, wanted, strict=True):
         np.testing.assert_allclose(got, x, rtol=1e-4, atol=1e-6)
@@ -42,7 +44,13 @@ def test_lapack_and_fft(jax, device, dtype):
         roots, directions = linalg.eig(x)
         rebuilt = q @ r, u * s[:, None] @ v, vectors * values[:, None] @ vectors.conj().mT
         rest = x @ directions - directions * roots[:, None]
-        return linalg.solve(x, square), linalg.cholesky(square), *rebuilt, rest, jax.numpy.fft.fft2(x)
+        return (
+            linalg.solve(x, square),
+            linalg.cholesky(square),
+            *rebuilt,
+            rest,
+            jax.numpy.fft.fft2(x),
+        )
 
     real, imaginary = np.random.default_rng(0).standard_normal((2, 2, 5, 5))
     x = (real + 4 * np.eye(5) + (1j * imaginary if "complex" in dtype else 0)).astype(dtype)
@@ -65,9 +73,18 @@ def test_gpt2_on_a_tiny_random_model(jax, tmp_path, monkeypatch):
     from checkpoint import weight_shapes
 
     letters = ["Ġ", "th", *string.ascii_letters]
-    config = {"n_embd": 64, "n_head": 2, "n_layer": 2, "n_positions": 64, "layer_norm_epsilon": 1e-5}
+    config = {
+        "n_embd": 64,
+        "n_head": 2,
+        "n_layer": 2,
+        "n_positions": 64,
+        "layer_norm_epsilon": 1e-5,
+    }
     config["vocab_size"], generator = len(letters), np.random.default_rng(0)
-    weights = {name: generator.standard_normal(dims, np.float32) for name, dims in weight_shapes(config).items()}
+    weights = {
+        name: generator.standard_normal(dims, np.float32)
+        for name, dims in weight_shapes(config).items()
+    }
     save_file(weights, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "vocab.json").write_text(json.dumps({x: n for n, x in enumerate(letters)}))

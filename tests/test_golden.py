@@ -22,7 +22,10 @@ def passes_named_in(path):
 def edge_inputs(module):
     yield whole_numbers(module)
     for value in (-0.0, np.inf, np.nan):
-        yield [np.full_like(x, value) if x.dtype.kind == "f" else x * 40 for x in whole_numbers(module, 1)]
+        yield [
+            np.full_like(x, value) if x.dtype.kind == "f" else x * 40
+            for x in whole_numbers(module, 1)
+        ]
 
 
 @inputs_in("passes")
@@ -39,7 +42,9 @@ def test_pass(path, golden):
 
 
 def test_every_pass_has_a_golden_file():
-    assert {name for path in GOLDEN.glob("passes/*.hlo") for name in passes_named_in(path)} == set(PASSES)
+    assert {name for path in GOLDEN.glob("passes/*.hlo") for name in passes_named_in(path)} == set(
+        PASSES
+    )
 
 
 @inputs_in("printing")

@@ -1,14 +1,23 @@
 """What can be proved of the GPU backend without a GPU. The other files run it on gpu-sim."""
 
 import ctypes
-import importlib.util
 import inspect
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import EXAMPLES, ROOT, assert_agrees_with_interpreter, assert_same, command, compile_for, entry, needs, whole_numbers, why_unavailable
+from support import (
+    EXAMPLES,
+    ROOT,
+    assert_agrees_with_interpreter,
+    assert_same,
+    command,
+    compile_for,
+    entry,
+    needs,
+    whole_numbers,
+)
 from test_kernels import CASES
 
 import hlotext
@@ -40,7 +49,9 @@ def source_of(module):
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_nvrtc_compiles_the_examples(has_nvrtc, path, architecture):
-    assert nvrtc.compile_cuda(source_of(hlotext.load(path)), architecture).code.startswith(b"\x7fELF")
+    assert nvrtc.compile_cuda(source_of(hlotext.load(path)), architecture).code.startswith(
+        b"\x7fELF"
+    )
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -50,14 +61,19 @@ def test_no_schedule_spills(has_nvrtc, name):
 
 
 def test_ptx_needs_no_gpu(has_nvrtc):
-    assert ".entry k0_y" in command("hloopt", "examples/softmax.hlo", "--device=gpu", "--stage=ptx").stdout
+    assert (
+        ".entry k0_y"
+        in command("hloopt", "examples/softmax.hlo", "--device=gpu", "--stage=ptx").stdout
+    )
 
 
 @pytest.mark.parametrize("name", ["softmax", "elementwise_chain", "column_reduce", "transpose_add"])
 def test_memory_bound_workloads(name):
     module = hlotext.load(WORKLOADS / f"{name}.hlo")
     signature, launches = hlotext.Signature.of(module), gpu_program(module, Options()).traffic()
-    least = sum(shape.nbytes for shape in [*dict(signature.parameters).values(), *signature.results])
+    least = sum(
+        shape.nbytes for shape in [*dict(signature.parameters).values(), *signature.results]
+    )
     assert least <= sum(launch.nbytes for launch in launches) <= 1.25 * least
     assert all(launch.is_coalesced for launch in launches)
     assert launches[0].blocks >= MULTIPROCESSORS
@@ -65,7 +81,9 @@ def test_memory_bound_workloads(name):
 
 
 def test_the_report_sees_scattered_access():
-    module = entry("x = f32[4096,64] parameter(0) y = f32[4096,1] slice(x), slice={[0:4096], [3:4]}")
+    module = entry(
+        "x = f32[4096,64] parameter(0) y = f32[4096,1] slice(x), slice={[0:4096], [3:4]}"
+    )
     assert not gpu_program(module, Options()).traffic()[0].is_coalesced
 
 
@@ -89,7 +107,8 @@ def test_the_checker_catches_a_planted_fault(monkeypatch, case, right, wrong, fa
 @pytest.mark.parametrize("graphs", [True, False])
 def test_streams_and_graphs_follow_changed_inputs(device, graphs):
     module = entry(BRANCHES)
-    run, reference = compile_for(module, device, graphs=graphs), hlotext.compile(module, "interpreter")
+    run = compile_for(module, device, graphs=graphs)
+    reference = hlotext.compile(module, "interpreter")
     for seed in range(4):
         args = whole_numbers(module, seed)
         assert_same(run(*args), reference(*args))
@@ -114,7 +133,10 @@ def test_cublas_takes_any_transposition_without_a_copy(device, dtype, left, righ
 
 
 def test_highest_precision_turns_tf32_off():
-    modules = entry(CASES["product"]), entry(CASES["product"] + ", operand_precision={highest,highest}")
+    modules = (
+        entry(CASES["product"]),
+        entry(CASES["product"] + ", operand_precision={highest,highest}"),
+    )
     assert [as_gemm(m.entry.root).compute for m in modules] == [COMPUTE_TF32, COMPUTE_32F]
 
 
@@ -126,7 +148,12 @@ def test_a_visit_to_the_host_shows_in_the_plan():
 
 @pytest.mark.parametrize(
     ("status", "driver", "message"),
-    [(None, 0, "needs CuPy"), (35, 0, "no NVIDIA driver"), (35, 11000, "too old"), (100, 13000, "finds no GPU")],
+    [
+        (None, 0, "needs CuPy"),
+        (35, 0, "no NVIDIA driver"),
+        (35, 11000, "too old"),
+        (100, 13000, "finds no GPU"),
+    ],
 )
 def test_what_is_missing_is_named(tmp_path, status, driver, message):
     mock = f"""
@@ -139,7 +166,9 @@ class cuda:
         def driverGetVersion():
             return {driver}"""
     (tmp_path / "cupy.py").write_text(mock if status else "raise ImportError('none here')")
-    done = command("hlorun", "examples/add.hlo", "--device=gpu", env={"PYTHONPATH": str(tmp_path)}, status=1)
+    done = command(
+        "hlorun", "examples/add.hlo", "--device=gpu", env={"PYTHONPATH": str(tmp_path)}, status=1
+    )
     assert message in done.stderr
     assert not done.stdout
 

@@ -2,10 +2,11 @@
 
 import random
 
+import numpy as np
 import pytest
 from hypothesis import given, strategies
 from random_modules import random_arguments, random_module
-from support import COMPILED, EXAMPLES, assert_same, compile_for, require_device
+from support import COMPILED, EXAMPLES, assert_same, compile_for, low_thresholds, require_device, whole_numbers
 
 import hlotext
 from hlotext.passes.pipeline import Pipeline
@@ -41,7 +42,8 @@ def test_device_equals_interpreter(name, eager_threads, seed):
     require_device(name)
     module, args, wanted = case(seed)
     disabled = [[], [], [], ["fusion"], ["algsimp", "row-fusion", "sort-keys"]][seed % 5]
-    run = compile_for(module, name, threads=1 + seed % 3, disable_passes=disabled)
+    with low_thresholds(seed % 2):
+        run = compile_for(module, name, threads=1 + seed % 3, disable_passes=disabled)
     copies = [x.copy() for x in args]
     for _ in range(2):
         assert_same(run(*args), wanted)
@@ -84,3 +86,25 @@ def test_a_mutated_example_is_a_module_or_an_error(seed):
             assert error.at is None or error.at.location in str(error)
         else:
             assert str(hlotext.parse(str(module))) == str(module)
+
+
+windows = strategies.tuples(
+    *(
+        strategies.integers(*ends)
+        for ends in ((1, 4), (1, 3), (-2, 4), (-1, 4), (1, 3), (1, 3), (0, 1))
+    )
+)
+
+
+@given(strategies.lists(windows, min_size=2, max_size=2), strategies.booleans())
+def test_a_dilated_convolution_by_phases(dimensions, has_infinity):
+    window = "size={0}x{7} stride={1}x{8} pad={2}_{3}x{9}_{10} lhs_dilate={4}x{11} rhs_dilate={5}x{12} rhs_reversal={6}x{13}"
+    (rows, *_), (columns, *_) = dimensions
+    module = hlotext.parse(
+        f"convolution(f32[2,7,4,6] x, f32[{rows},{columns},3,4] w), dim_labels=b01f_01io->b01f, "
+        f"feature_group_count=2, window={{{window.format(*dimensions[0], *dimensions[1])}}}"
+    )
+    x, w = whole_numbers(module)
+    w[0, 0, 0, 0] = np.inf if has_infinity else 1
+    with low_thresholds(True):
+        assert_same(hlotext.compile(module)(x, w), hlotext.compile(module, "interpreter")(x, w))

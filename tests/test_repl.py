@@ -24,7 +24,12 @@ class Terminal:
         environment.setdefault("PAGER", "cat")
         environment |= {"PATH": ENVIRONMENT_PATH, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
         self.child = pexpect.spawn(
-            "hlo", list(words), cwd=ROOT, env=os.environ | environment, dimensions=(rows, 120), encoding="utf-8"
+            "hlo",
+            list(words),
+            cwd=ROOT,
+            env=os.environ | environment,
+            dimensions=(rows, 120),
+            encoding="utf-8",
         )
         self.wait()
 
@@ -57,12 +62,20 @@ def test_transcript(path, golden):
 def test_completion_colour_and_several_lines():
     with Terminal() as terminal:
         assert "softmax: 3 computations" in terminal.enter(":load examples/softmax.hlo")
-        for start, whole in ((":sh", "ow"), (":show shif", "ted"), (":load examples/while_l", "oop.hlo"), (":passes algs", "imp"), ("z = expon", "ential")):
+        for start, whole in (
+            (":sh", "ow"),
+            (":show shif", "ted"),
+            (":load examples/while_l", "oop.hlo"),
+            (":passes algs", "imp"),
+            ("z = expon", "ential"),
+        ):
             terminal.child.send(start + "\t")
             terminal.child.expect_exact(whole)
             terminal.child.send("\x03")
             terminal.wait()
-        assert "m = f32[2,2] {{1, 2}, {3, 4}}" in terminal.enter("m = f32[2,2] constant({{1, 2},\r{3, 4}})")
+        assert "m = f32[2,2] {{1, 2}, {3, 4}}" in terminal.enter(
+            "m = f32[2,2] constant({{1, 2},\r{3, 4}})"
+        )
         assert re.search(r"\x1b\[\d+m", terminal.coloured)
 
 
@@ -102,7 +115,9 @@ def test_the_other_commands(tmp_path):
     script = f""":load {ROOT}/examples/add.hlo
 :llvm\n:asm\n:cuda\n:time\n:profile\n:graph g.dot\n:fuse\n:save saved.hlo\n:quit\n:nothing"""
     output = command("hlo", stdin=script, cwd=tmp_path).stdout
-    assert all(word in output for word in ("fadd", "hlotext_entry:", "__global__", "median", "GB/s"))
+    assert all(
+        word in output for word in ("fadd", "hlotext_entry:", "__global__", "median", "GB/s")
+    )
     assert (tmp_path / "g.dot").read_text().startswith("digraph")
     assert hlotext.load(tmp_path / "saved.hlo").name == "add"
 

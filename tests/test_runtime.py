@@ -100,7 +100,10 @@ def test_a_donated_array_may_be_passed_twice(device):
 
 @pytest.mark.parametrize("rows", [1, 5, 70])
 def test_frozen_weights(device, rows):
-    module = entry(f"x = f32[{rows},100] parameter(0) w = f32[100,192] parameter(1) d = dot(x, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}")
+    module = entry(
+        f"x = f32[{rows},100] parameter(0) w = f32[100,192] parameter(1) d = dot(x, w), "
+        f"lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}"
+    )
     x, w = whole_numbers(module)
     wanted, product = x @ w, compile_for(module, device, frozen={"w": w})
     w[...] = 0
@@ -145,7 +148,9 @@ try:
     run(1)
 except KeyboardInterrupt:
     print(run(2))"""
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, cwd=ROOT) as child:
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdout=subprocess.PIPE, cwd=ROOT
+    ) as child:
         try:
             child.stdout.readline()
             time.sleep(0.3)
@@ -162,7 +167,11 @@ def test_too_little_memory_is_an_error(device):
 
 def test_limits_of_a_control_group(tmp_path):
     files = {"proc/self/cgroup": "0::/job", "proc/meminfo": "MemAvailable: 9000 kB"}
-    for name, text in {"cpu.max": "50000 100000", "memory.max": "5000", "memory.current": "1000"}.items():
+    for name, text in {
+        "cpu.max": "50000 100000",
+        "memory.max": "5000",
+        "memory.current": "1000",
+    }.items():
         files[f"sys/fs/cgroup/job/{name}"] = text
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -185,7 +194,12 @@ def test_the_cache_spares_code_generation_and_survives_damage(tmp_path, monkeypa
     run(NEGATE, "cpu", X)
     (path,) = tmp_path.iterdir()
     whole = path.read_bytes()
-    for damaged in (b"", whole[:-1], whole[:100] + bytes(len(whole) - 100), whole.replace(b"cache 1", b"cache 0")):
+    for damaged in (
+        b"",
+        whole[:-1],
+        whole[:100] + bytes(len(whole) - 100),
+        whole.replace(b"cache 1", b"cache 0"),
+    ):
         path.write_bytes(damaged)
         assert_same(run(NEGATE, "cpu", X), -X)
         assert path.read_bytes() == whole

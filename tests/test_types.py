@@ -8,7 +8,9 @@ import hlotext
 from hlotext.ir import dtypes, ops
 from hlotext.ir.ops.elementwise import Elementwise
 
-TYPES = [dtype for dtype in dtypes.BY_NAME.values() if dtype.has_data and dtype is not dtypes.OPAQUE]
+TYPES = [
+    dtype for dtype in dtypes.BY_NAME.values() if dtype.has_data and dtype is not dtypes.OPAQUE
+]
 SIZE = 19
 ARITHMETIC = [
     f"{name}({', '.join('xyx'[: kind.arity])})"
@@ -17,7 +19,10 @@ ARITHMETIC = [
 ]
 OTHERS = [
     *(f"compare(x, y), direction={way}" for way in ("EQ", "LT", "GE")),
-    *(f"{target}[{SIZE}] convert(x)" for target in ("pred", "s4", "u16", "s64", "f8e5m2", "bf16", "f64", "c64")),
+    *(
+        f"{target}[{SIZE}] convert(x)"
+        for target in ("pred", "s4", "u16", "s64", "f8e5m2", "bf16", "f64", "c64")
+    ),
     "dot(x, y), lhs_batch_dims={0}, rhs_batch_dims={0}",
     "concatenate(x, y), dimensions={0}",
     "pad(x, first), padding=-1_2_1",
@@ -30,7 +35,9 @@ OTHERS = [
 
 def text_of(dtype, calls):
     pair = f"a = {dtype}[] parameter(0) b = {dtype}[] parameter(1)"
-    helpers = f"greater {{ {pair} c = maximum(a, b) }} less {{ {pair} c = compare(a, b), direction=LT }}"
+    helpers = (
+        f"greater {{ {pair} c = maximum(a, b) }} less {{ {pair} c = compare(a, b), direction=LT }}"
+    )
     lines = [f"r{n} = {call}" for n, call in enumerate(calls)]
     return f"""{helpers} ENTRY main {{ x = {dtype}[{SIZE}] parameter(0) y = {dtype}[{SIZE}] parameter(1)
     first = {dtype}[] parameter(2) {" ".join(lines)} t = tuple({", ".join(f"r{n}" for n in range(len(calls)))}) }}"""
@@ -46,7 +53,9 @@ def is_valid(dtype, call):
 
 def values(dtype, generator):
     if not (dtype.is_float or dtype.is_complex):
-        return generator.integers(max(dtype.min, -9), min(dtype.max, 9) + 1, SIZE).astype(dtype.numpy)
+        return generator.integers(max(dtype.min, -9), min(dtype.max, 9) + 1, SIZE).astype(
+            dtype.numpy
+        )
     real, imaginary = generator.uniform(0.1 if dtype is dtypes.F8E8M0FNU else -3, 3, (2, SIZE))
     return (real + 1j * imaginary if dtype.is_complex else real).astype(dtype.numpy)
 
@@ -61,6 +70,8 @@ def test_every_op(device, dtype):
     results = compile_for(module, device)(x, y, y[0])
     # A 16-bit result may round the other way, where the f32 before it lies next to a tie.
     tolerance = {"f16": 1e-3, "bf16": 8e-3, "f32": 1e-5, "c64": 1e-5}.get(dtype.name, 1e-13)
-    for call, got, wanted in zip(calls, results, hlotext.compile(module, "interpreter")(x, y, y[0]), strict=True):
+    for call, got, wanted in zip(
+        calls, results, hlotext.compile(module, "interpreter")(x, y, y[0]), strict=True
+    ):
         for a, b in zip(flat(got), flat(wanted), strict=True):
             np.testing.assert_allclose(wide(a), wide(b), tolerance, err_msg=call)

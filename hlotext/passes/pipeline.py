@@ -13,7 +13,16 @@ from hlotext.passes.call_inliner import inline_calls
 from hlotext.passes.constant_folding import fold_constants
 from hlotext.passes.cse import eliminate_common_subexpressions
 from hlotext.passes.dce import eliminate_dead_code
-from hlotext.passes.expand import layouts, loops, markers, numerical, random, sorts, windows
+from hlotext.passes.expand import (
+    dilation,
+    layouts,
+    loops,
+    markers,
+    numerical,
+    random,
+    sorts,
+    windows,
+)
 from hlotext.passes.expand.collectives import expand_collectives
 from hlotext.passes.expand.empty import remove_empty_arrays
 from hlotext.passes.expand.products import rewrite_products
@@ -33,7 +42,7 @@ UserPass = Callable[[Module], bool | None]
 _MAX_ROUNDS = 4
 _expand_ops = RuleSet(
     *(simplify_tuples, markers.rules, layouts.rules, numerical.rules, random.rules),
-    *(loops.rules, windows.rules, sorts.rules),
+    *(loops.rules, windows.rules, dilation.rules, sorts.rules),
 )
 
 
@@ -109,7 +118,7 @@ PASSES = {
         ),
         Pass(
             "gemm-rewriter",
-            "Shape products for cuBLAS, on a GPU",
+            "Shape large products for cuBLAS or for tiles",
             rewrite_products,
             takes_device=True,
         ),

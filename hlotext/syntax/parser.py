@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Iterator, Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from hlotext.ir import dtypes, ops
@@ -18,7 +18,7 @@ from hlotext.ir.verifier import infer_shape
 from hlotext.syntax import async_sugar
 from hlotext.syntax.attribute_text import ANNOTATIONS, FORMS, form_name, read_value
 from hlotext.syntax.literals import read_literal
-from hlotext.syntax.scanner import COMMENT, STRING, NAME, Token, skip_gap, without_comments
+from hlotext.syntax.scanner import COMMENT, NAME, STRING, Token, skip_gap, without_comments
 from hlotext.syntax.shape_text import read_shape
 from hlotext.syntax.tree import (
     ComputationNode,
@@ -321,7 +321,9 @@ class Parser:
             depth += part[0] == "{"
             start = part.start() if depth == 1 or (depth, part[0]) == (2, "{") else start
             if (depth, part[0]) == (2, "}") or (depth == 1 and part["name"]):
-                yield Token(token.type, (key, text[start : part.end()]), offset + start, offset + part.end())
+                yield Token(
+                    token.type, (key, text[start : part.end()]), offset + start, offset + part.end()
+                )
             depth -= part[0] == "}"
 
     def _callee(self, token: Token) -> Computation:

@@ -32,6 +32,7 @@ from hlotext.backend.kernel.expr import (
 )
 from hlotext.backend.kernel.index import Atom, Axis, Division, Index
 from hlotext.backend.kernel.program import Buffer, Store
+from hlotext.ir.dtypes import DType
 
 MAX_SHUFFLED_STRIDE = 4
 _CACHED_BYTES = 4 << 20
@@ -176,12 +177,11 @@ class Evaluator:
     def _load(self, load: Load, type_: str) -> Value:
         f, lanes, stride, size = self.f, self.lanes, self._stride(load.index), load.dtype.nbytes
         guard = None if load.guard is None else self.value(load.guard)
-        if lanes and guard and guard.is_vector and stride == 1:
-            return self._masked("load", self.address(load.buffer, load.index), guard, type_, size)
+        if guard and guard.is_vector and stride in (1, 2):
+            return self._masked_span(load, guard, stride)
         if stride is None or abs(stride) > MAX_SHUFFLED_STRIDE or (guard and guard.is_vector):
-            return self._masked(
-                "gather", self._addresses(load.buffer, load.index), guard, type_, size
-            )
+            addresses = self._addresses(load.buffer, load.index)
+            return self._masked("gather", addresses, self._mask(guard), load.dtype)
         reach = (lanes.live - 1) * stride if lanes else 0
         pointer = self.address(load.buffer, load.index + min(reach, 0))
         if guard:
@@ -189,12 +189,27 @@ class Evaluator:
         if not lanes or not stride:
             return f.load(type_, pointer, size)
         if lanes.prefetches and stride == 1 and load.buffer.nbytes > _CACHED_BYTES:
-            for line in range(0, lanes.live * size - 63, 64):
-                f.prefetch(f.offset(pointer, _PREFETCH_DISTANCE + line), 1)
+            self._prefetch(pointer, size)
         # Exactly the span is read, never a byte past it: the array may end there.
         span = f.load(vector_type(abs(reach) + 1, type_), pointer, size)
         picks = [lane * stride - min(reach, 0) for lane in range(lanes.live)]
         return f.shuffle(span, None, picks + [span.width] * (lanes.width - lanes.live))
+
+    def _prefetch(self, pointer: Value, step_bytes: int) -> None:
+        assert self.lanes
+        for line in range(0, self.lanes.live * step_bytes - 31, 64):
+            self.f.prefetch(self.f.offset(pointer, _PREFETCH_DISTANCE + line), 1)
+
+    def _masked_span(self, load: Load, guard: Value, stride: int) -> Value:
+        """Of a span of memory, only the elements that the guard allows are read."""
+        f, mask, size = self.f, self._mask(guard), load.dtype.nbytes
+        pointer = self.address(load.buffer, load.index)
+        if load.buffer.nbytes > _CACHED_BYTES // 4:  # AMD's own prefetcher ignores masked loads.
+            self._prefetch(pointer, stride * size)
+        places = range(stride * mask.width)
+        spread = f.shuffle(mask, None, [mask.width if n % stride else n // stride for n in places])
+        span = self._masked("load", pointer, spread, load.dtype)
+        return f.shuffle(span, None, places[::stride])
 
     def _mask(self, guard: Value | None) -> Value:
         assert self.lanes
@@ -205,18 +220,29 @@ class Evaluator:
         guard = self.operations.widened(guard, width)
         return guard if live == width else self.f.binary("and", guard, mask)
 
-    def _masked(
-        self, kind: str, pointer: Value, guard: Value | None, type_: str, size: int
-    ) -> Value:
-        mask = self._mask(guard)
-        result = mask.retyped(type_)
+    def _masked(self, kind: str, pointer: Value, mask: Value, dtype: DType) -> Value:
+        result, aligned = mask.retyped(scalar_type(dtype)), _aligned(pointer, dtype.nbytes)
         name = f"llvm.masked.{kind}.{suffix(result)}.{suffix(pointer.type)}"
-        return self.f.call(result, name, _aligned(pointer, size), mask, f"{result} zeroinitializer")
+        return self.f.call(result, name, aligned, mask, f"{result} zeroinitializer")
 
     def store_all(self, stores: Iterable[Store]) -> None:
         """Every load comes first, because an output may have taken an input's memory."""
-        for store, value in [(store, self.in_lanes(store.value)) for store in stores]:
-            self._store(store, value)
+        waiting = [(store, self.in_lanes(store.value)) for store in stores]
+        while waiting:
+            store, value = waiting.pop(0)
+            if self.lanes and waiting and self._are_interleaved(store, waiting[0][0]):
+                lanes = [n // 2 + n % 2 * value.width for n in range(2 * self.lanes.live)]
+                both = self.f.shuffle(value, waiting.pop(0)[1], lanes)
+                self.f.store(
+                    both, self.address(store.buffer, store.index), store.buffer.dtype.nbytes
+                )
+            else:
+                self._store(store, value)
+
+    def _are_interleaved(self, first: Store, second: Store) -> bool:
+        """As the two parts of complex numbers are."""
+        are_neighbours = first.buffer is second.buffer and second.index == first.index + 1
+        return are_neighbours and self._stride(first.index) == 2
 
     def _store(self, store: Store, value: Value) -> None:
         f = self.f

@@ -7,6 +7,8 @@ The rest of the nest runs on each finished tile while that is in cache.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from hlotext.backend.cpu import llvm
 from hlotext.backend.cpu.llvm import Int, Value, as_value, scalar_type
 from hlotext.backend.cpu.micro_kernel import Micro, micro_kernel, tile_shape
@@ -15,13 +17,14 @@ from hlotext.backend.cpu.pairs import in_pairs
 from hlotext.backend.cpu.ranges import Grid, Ranges, balanced, blocks, ceil_div, round_up
 from hlotext.backend.cpu.target import Target
 from hlotext.backend.cpu.workers import KernelFunction, Worker
-from hlotext.backend.kernel.expr import Expr, Load, Substitution
+from hlotext.backend.kernel.expr import Expr, Load, Substitution, walk
 from hlotext.backend.kernel.index import Axis
 from hlotext.backend.kernel.products import Product, as_product
 from hlotext.backend.kernel.program import Buffer, Nest, Role, Store, volume
 from hlotext.ir.dtypes import F32, F64, S32
 
 _SHORTEST_SIDE = 4
+_SHORT_SUM = 64
 _LEAST_PRODUCTS = 4096
 _PANEL_BYTES = 256 << 10
 _PATCH_BYTES = 160 << 10
@@ -35,7 +38,10 @@ _CACHE_SET_BYTES = 1024
 
 def tiled_product(nest: Nest, row_axis: Axis | None = None) -> Product | None:
     """The nest as a product, if that is large enough for tiles and has a type for them."""
-    product = as_product(nest, _SHORTEST_SIDE, row_axis) if nest.points >= _LEAST_PRODUCTS else None
+    # A short sum fills no vector either, so then even two columns are better off in tiles.
+    is_short = bool(nest.reduced) and _SHORTEST_SIDE <= nest.reduced[-1].extent <= _SHORT_SUM
+    side = 2 if is_short else _SHORTEST_SIDE
+    product = as_product(nest, side, row_axis) if nest.points >= _LEAST_PRODUCTS else None
     return product if product and product.left.dtype in (F32, F64, S32) else None
 
 
@@ -66,7 +72,8 @@ class Tiling:
     ) -> None:
         """`rows` are those of a row kernel's block, if the product is a stage of one."""
         paired = in_pairs(product, target)
-        product, self.views = paired if paired else (product, None)
+        self.views = paired[1] if paired else None
+        product = paired[0] if paired else product
         self.product, self.dtype = product, product.left.dtype
         lanes, reduced = target.lanes(self.dtype), product.nest.reduced
         widest = tile_shape(1 << 30, target)[1] * lanes
@@ -79,7 +86,8 @@ class Tiling:
         if rows is None and len(product.rows) > 1 and product.rows[-1].extent < _TILE_ROWS:
             self.left_strides = None
         most = _PANEL_BYTES // (widest * self.dtype.nbytes)
-        if self.left_strides and self.left_strides[1] != 1:
+        self.gathers_by_columns = not self.left_strides and self._left_lies_along_rows()
+        if self.gathers_by_columns or (self.left_strides and self.left_strides[1] != 1):
             most = _STRIDED_DEPTH
         self.depths = Grid.of_volume(reduced, volume(reduced) if rows else most, lanes)
         self.strips = self.tiles = rows or self._strips(tasks)
@@ -95,6 +103,16 @@ class Tiling:
             return None
         across, along = left.index.stride(row), left.index.stride(reduced[0])
         return None if across is None or along is None else (across, along)
+
+    def _left_lies_along_rows(self) -> bool:
+        """As a convolution's input does for the gradient of its weights."""
+        product = self.product
+        loads = [node for node in walk([product.left]) if isinstance(node, Load)]
+        across, along = (
+            sum(x.buffer.size for x in loads if x.index.stride(axes[-1]) == 1)
+            for axes in (product.rows, product.nest.reduced)
+        )
+        return across > along and product.rows[-1].extent >= 8
 
     def _right_step(self) -> int | None:
         """The step along the sum, if the right factor is a matrix with its columns in a row."""
@@ -155,11 +173,14 @@ class ProductEmitter:
         dtype, depth, width = tiling.dtype, tiling.depths.volume, tiling.width
         self._element = scalar_type(dtype)
         # Rows of a patch start on a vector, and do not all fall in the same cache sets.
-        self._patch_stride = round_up(depth, 16) | 16
+        lines, length = tiling.strips.volume, depth
+        if tiling.gathers_by_columns:
+            lines, length = length, lines
+        self._patch_stride = round_up(length, 16) | 16
         tallest = tiling.tiles.volume + tiling.micro_rows
         self._sums = Buffer("sums", dtype, tallest * width, Role.LOCAL)
         self._panel = Buffer("panel", dtype, depth * width, Role.LOCAL)
-        self._patch = Buffer("patch", dtype, tiling.strips.volume * self._patch_stride, Role.LOCAL)
+        self._patch = Buffer("patch", dtype, lines * self._patch_stride, Role.LOCAL)
         self._sums_memory = worker.private(self._sums.nbytes)
         self._panel_memory = worker.private(
             0 if tiling.right_stride else self._panel.nbytes * panels_held
@@ -248,10 +269,13 @@ class ProductEmitter:
         t, stride = self._t, self._patch_stride
         if t.left_strides:
             return self._first(t.product.left, ranges), *t.left_strides
-        self._pack(
-            t.product.left, self._patch, self._patch_memory, t.strips, stride, t.depths, ranges
+        outer, inner = (t.depths, t.strips) if t.gathers_by_columns else (t.strips, t.depths)
+        self._pack(t.product.left, self._patch, self._patch_memory, outer, stride, inner, ranges)
+        return (
+            (self._patch_memory, 1, stride)
+            if t.gathers_by_columns
+            else (self._patch_memory, stride, 1)
         )
-        return self._patch_memory, stride, 1
 
     def _multiply(
         self,
@@ -262,13 +286,26 @@ class ProductEmitter:
         adds: Value,
     ) -> None:
         f, t, e = self._f, self._t, self._worker.e
-        rows, depth, done = t.strips.points(f, ranges), t.depths.points(f, ranges), 0
-        for height, count in _heights(rows, t.micro_rows):
-            name = micro_kernel(e.unit, t.micro(height), e.target)
-            start = f.offset(left[0], done * left[1], self._element)
-            target = f.offset(sums, done * t.width, self._element)
-            f.call("void", name, target, adds, start, *left[1:], *right, as_value(count), depth)
-            done += count if isinstance(count, int) else 0
+        depth = t.depths.points(f, ranges)
+        for rows in self._row_counts(t.strips.points(f, ranges)):
+            done = 0
+            for height, count in _heights(rows, t.micro_rows):
+                name = micro_kernel(e.unit, t.micro(height), e.target)
+                start = f.offset(left[0], done * left[1], self._element)
+                target = f.offset(sums, done * t.width, self._element)
+                f.call("void", name, target, adds, start, *left[1:], *right, as_value(count), depth)
+                done += count if isinstance(count, int) else 0
+
+    def _row_counts(self, rows: Int) -> Iterator[Int]:
+        """A count that is not known may be rounded up, which would spoil the next strip's sums.
+        Only a tile's last strip is short, so the others get a branch with their exact count."""
+        f, t = self._f, self._t
+        if isinstance(rows, int) or t.tiles is t.strips or t.strips.volume % t.micro_rows == 0:
+            yield rows
+            return
+        for test, count in (("eq", t.strips.volume), ("ne", rows)):
+            with f.when(f.compare(test, rows, t.strips.volume)):
+                yield count
 
     def _finish(self, ranges: Ranges) -> None:
         f, t, nest = self._f, self._t, self._t.product.nest

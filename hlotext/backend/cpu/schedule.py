@@ -107,7 +107,7 @@ class _Model:
         stride = index.stride(vector) if vector else 0
         if vector is None or stride == 1 or (stride == 0 and not is_masked):
             return 1.0 if stride else 0.5
-        if stride is not None and abs(stride) <= MAX_SHUFFLED_STRIDE and not is_masked:
+        if stride == 2 or (stride and abs(stride) <= MAX_SHUFFLED_STRIDE and not is_masked):
             return 1.5 * abs(stride)
         return 1.5 * min(self._lanes, self.counts[vector])
 

@@ -1,4 +1,4 @@
-"""For a GPU: large dots and convolutions as the plain matrix products that a library takes."""
+"""Large dots and convolutions as the matrix products that a device is fast at."""
 
 from __future__ import annotations
 
@@ -17,11 +17,21 @@ LIBRARY_TYPES = (dtypes.F16, dtypes.BF16, dtypes.F32, dtypes.F64, dtypes.C64, dt
 _MAX_PATCH_BYTES = 1 << 30
 _LEAST_SIDE = 16
 
-_rules = RuleSet()
+_cpu_rules, _gpu_rules = RuleSet(), RuleSet()
 
 
 def rewrite_products(module: Module, device: str) -> bool:
-    return device == "gpu" and _rules(module)
+    return (_gpu_rules if device == "gpu" else _cpu_rules)(module)
+
+
+@_cpu_rules.on(ops.Dot)
+def real_parts(b: Rewriter, root: Instruction, op: ops.Dot) -> Instruction | None:
+    """dot(a + bi, c + di) => dot(a, c) - dot(b, d) + (dot(a, d) + dot(b, c))i"""
+    if not (root.dtype.is_complex and has_library_types(root) and roles.is_matrix_product(root)):
+        return None
+    (p, q), (r, s) = ([b.add(part, x) for part in (ops.Real(), ops.Imag())] for x in root.operands)
+    real = b.minus(b.add(op, p, r), b.add(op, q, s))
+    return b.add(ops.Complex(), real, b.plus(b.add(op, p, s), b.add(op, q, r)))
 
 
 class Matrix(NamedTuple):
@@ -48,7 +58,7 @@ def has_library_types(product: Instruction) -> bool:
     return lhs is rhs and lhs in LIBRARY_TYPES and (product.dtype is lhs or widens)
 
 
-@_rules.on(ops.Dot)
+@_gpu_rules.on(ops.Dot)
 def matrix_operands(b: Rewriter, root: Instruction, op: ops.Dot) -> Instruction | None:
     """dot(x, y) => dot(transpose(x), y), where x's axes do not form a batch of matrices"""
     if not roles.is_matrix_product(root) or not has_library_types(root):
@@ -68,7 +78,7 @@ def matrix_operands(b: Rewriter, root: Instruction, op: ops.Dot) -> Instruction 
     return None
 
 
-@_rules.on(ops.Convolution)
+@_gpu_rules.on(ops.Convolution)
 def image_to_columns(b: Rewriter, root: Instruction, op: ops.Convolution) -> Instruction | None:
     """convolution(x, kernel) => dot(patches of x, kernel)"""
     at, (x, kernel) = op.dim_labels, root.operands

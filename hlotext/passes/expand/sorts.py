@@ -52,7 +52,7 @@ def _few_of_many(b: Emitter, x: Instruction, op: ops.Topk) -> Instruction:
         return b.select(b.compare("LT", places, length), keys, keys.dtype.max)
 
     def first_places(keys: Instruction) -> Instruction:
-        ordered = b.add(ops.Sort((last,), _ascending(b, [keys.dtype])), keys)
+        ordered = b.add(ops.Sort((last,), _ascending(b, keys.dtype)), keys)
         return _places(b, b.slice_axis(ordered, last, 0, op.k), length)
 
     padded = b.pad_axis(x, b.scalar(0, x.dtype), last, 0, count * chunk - length)
@@ -106,39 +106,30 @@ def is_plain_sort(sort: Instruction) -> bool:
 def packed_keys(b: Rewriter, root: Instruction, op: ops.Sort) -> Instruction | None:
     """sort(xs) by key(left) < key(right) => gather(xs, sort(key << bits | iota) & mask)"""
     test, dims, (axis,) = op.to_apply.root, root.operands[0].dims, op.dimensions
-    if is_plain_sort(root) or 0 in dims or not _compares_keys(op.to_apply):
+    if is_plain_sort(root) or 0 in dims or dims[axis] > 1 << 32 or not _compares_keys(op.to_apply):
         return None
     assert isinstance(test.op, ops.Compare)
-    key_bits, index_bits = test.operands[0].dtype.bits, (dims[axis] - 1).bit_length()
     doubled = [x for x in root.operands for _ in range(2)]
     key = _ordered_bits(b, vectorise(b, op.to_apply, doubled, test.operands[0]), test.op.type)
     if (test.op.direction in ("GT", "GE")) != _reads_right(test.operands[0]):
         key = b.add(ops.Not(), key)
-    if key_bits + index_bits > 64:
-        return None if len(root.operands) == 2 and _is_keyed(root) else _by_wide_key(b, root, key)
-    packed = _with_places(b, key, b.iota(index_type(dims[axis]), dims, axis), dims[axis])
-    order = _places(b, b.add(ops.Sort((axis,), _ascending(b, [packed.dtype])), packed), dims[axis])
+    if key.dtype.bits <= 32:
+        order = _order_by(b, key, axis)
+    else:  # That leaves no room for the place, so sort by the low half, and then by the high one.
+        order = _order_by(b, b.convert(key, dtypes.U32), axis)
+        high = b.take_along(b.convert(b.shift_right(key, 32), dtypes.U32), axis, order)
+        order = b.take_along(order, axis, _order_by(b, high, axis))
     return b.one_or_tuple(root.shape, _permuted(b, root.operands, axis, order))
 
 
-def _is_keyed(sort: Instruction) -> bool:
-    test = sort.op.callees[0].root
-    return sort.operands[0].dtype is dtypes.U64 and all(not x.operands for x in test.operands)
+def _order_by(b: Emitter, key: Instruction, axis: int) -> Instruction:
+    length = key.dims[axis]
+    packed = _with_places(b, key, b.iota(index_type(length), key.dims, axis), length)
+    return _places(b, b.add(ops.Sort((axis,), _ascending(b, packed.dtype)), packed), length)
 
 
-def _by_wide_key(b: Emitter, root: Instruction, key: Instruction) -> Instruction:
-    """A 64-bit key leaves no room for the index, but is still cheaper than the comparator."""
-    assert isinstance(root.op, ops.Sort)
-    (axis,) = root.op.dimensions
-    places = b.iota(index_type(key.dims[axis]), key.dims, axis)
-    key = b.convert(key, dtypes.U64)
-    ordered = b.add(ops.Sort((axis,), _ascending(b, [key.dtype, places.dtype]), True), key, places)
-    return b.one_or_tuple(root.shape, _permuted(b, root.operands, axis, b.element(ordered, 1)))
-
-
-def _ascending(b: Emitter, types: list[dtypes.DType]) -> Computation:
-    shapes = [Shape(dtype) for dtype in types for _ in range(2)]
-    return b.computation("less", shapes, lambda inner, x, y, *_: inner.compare("LT", x, y))
+def _ascending(b: Emitter, dtype: dtypes.DType) -> Computation:
+    return b.computation("less", [Shape(dtype)] * 2, lambda inner, x, y: inner.compare("LT", x, y))
 
 
 def _permuted(b: Emitter, arrays: State, axis: int, order: Instruction) -> State:

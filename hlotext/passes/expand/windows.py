@@ -1,9 +1,9 @@
-"""Sliding windows: the gradient of pooling, running totals, and dilated convolution inputs."""
+"""Sliding windows: the gradient of pooling, and running totals."""
 
 from __future__ import annotations
 
 from hlotext.ir import dtypes, ops
-from hlotext.ir.attributes import Padding, WindowDimension
+from hlotext.ir.attributes import WindowDimension
 from hlotext.ir.module import Instruction
 from hlotext.ir.patterns import simple_reducer
 from hlotext.ir.shapes import Shape
@@ -77,18 +77,3 @@ def _prefixes(b: Emitter, op: ops.Op, x: Instruction, init: Instruction, axis: i
     others = [a for a in range(len(within.dims)) if a != axis + 1]
     totals = b.add(op, b.broadcast(earlier, within.dims, others), within)
     return b.slice_axis(b.reshape(totals, padded.dims), axis, 0, length)
-
-
-@rules.on(ops.Convolution)
-def dilated_input(b: Rewriter, root: Instruction, op: ops.Convolution) -> Instruction | None:
-    """convolution(x) with lhs_dilate => convolution(pad(x))"""
-    x, kernel = root.operands
-    if all(w.lhs_dilate == 1 for w in op.window):
-        return None
-    holes = dict(zip(op.dim_labels.input_spatial, op.window, strict=True))
-    padding = [
-        Padding(0, 0, holes[a].lhs_dilate - 1 if a in holes else 0) for a in range(len(x.dims))
-    ]
-    spread = b.add(ops.Pad(tuple(padding)), x, b.scalar(0, x.dtype))
-    window = tuple(w._replace(lhs_dilate=1) for w in op.window)
-    return b.emit(op.replace(window=window), root.shape, spread, kernel)

@@ -1,0 +1,61 @@
+"""Random dots and convolutions. Tiles are made tiny, so that small ones have many, with edges."""
+
+import math
+import random
+
+import pytest
+from hypothesis import given, strategies
+from support import COMPILED, assert_agrees_with_interpreter, entry, low_thresholds, require_device
+
+TYPES = [("f32", "f32")] * 3 + [("f64", "f64"), ("bf16", "f32"), ("s8", "s32"), ("s32", "s32")]
+SIZES = [2, 3, 4, 6, 7, 12, 16, 18, 25, 35, 64, 70]
+
+
+def listed(items):
+    return ",".join(map(str, items))
+
+
+def random_dot(pick):
+    while True:
+        names = "b" * pick.randint(0, 1) + "".join(pick.choice([x[0], x[0], x]) for x in ("mM", "nN", "kK"))
+        sizes = {name: pick.choice(SIZES) for name in names}
+        if math.prod(sizes.values()) < 1_000_000:
+            break
+    sides = [[name for name in names if name not in other] for other in ("nN", "mM")]
+    sides = [pick.choice([side, pick.sample(side, len(side))]) for side in sides]
+    numbers = [
+        f"{which}_{kind}_dims={{{listed(side.index(name) for name in group if name in side)}}}"
+        for which, side in zip(("lhs", "rhs"), sides, strict=True)
+        for kind, group in (("batch", "b"), ("contracting", "kK"))
+    ]
+    return [[sizes[name] for name in side] for side in sides], f"dot(x, y), {', '.join(numbers)}"
+
+
+def random_convolution(pick):
+    labels = pick.choice(["b01f_01io->b01f", "bf01_oi01->bf01", "f01b_i01o->01bf", "b01f_01oi->bf01"])
+    groups, features, taps = pick.choice([1, 1, 2]), pick.choice(SIZES[:10]), pick.choices(range(1, 6), k=2)
+    x = {"b": pick.choice(SIZES[:10]), "f": features * groups, "0": pick.randint(5, 9), "1": pick.randint(5, 20)}
+    kernel = {"i": features, "o": pick.choice(SIZES[:10]) * groups, "0": taps[0], "1": taps[1]}
+    stride, pad = pick.randint(1, 2), f"{pick.randint(0, 2)}_{pick.randint(0, 1)}"
+    window = f"window={{size={taps[0]}x{taps[1]} stride=1x{stride} pad={pad}x{pad}}}"
+    dims = [[x[name] for name in labels[:4]], [kernel[name] for name in labels[5:9]]]
+    return dims, f"convolution(x, y), {window}, dim_labels={labels}, feature_group_count={groups}"
+
+
+def random_product(pick):
+    (dtype, wide), (dims, call) = pick.choice(TYPES), pick.choice([random_dot, random_convolution])(pick)
+    start = f"x = {dtype}[{listed(dims[0])}] parameter(0) y = {dtype}[{listed(dims[1])}] parameter(1)"
+    result = entry(f"{start} p = {call}").entry.root.dims
+    shape, last = f"{wide}[{listed(result)}]", len(result) - 1
+    rows = f"""r = reduce(p, {wide}[] constant(0)), dimensions={{{last}}}, to_apply=max_{wide}
+    spread = {shape} broadcast(r), dimensions={{{listed(range(last))}}} out = subtract(p, spread)"""
+    return entry(f"{start} p = {shape} {call} {pick.choice(['', 'out = negate(p)', rows])}")
+
+
+@pytest.mark.parametrize("name", COMPILED)
+@given(seed=strategies.integers(0, 2**32))
+def test_product(name, eager_threads, seed):
+    require_device(name)
+    pick = random.Random(seed)
+    with low_thresholds(pick.random() < 0.7):
+        assert_agrees_with_interpreter(random_product(pick), name, threads=pick.randint(1, 3))
