@@ -21,7 +21,10 @@ def median_seconds(calls, count):
 
 
 def overhead(size):
-    body = f"x = f32[{size}] parameter(0) y = f32[{size}] all-reduce(x), replica_groups={{}}, to_apply=sum"
+    body = (
+        f"x = f32[{size}] parameter(0) "
+        f"y = f32[{size}] all-reduce(x), replica_groups={{}}, to_apply=sum"
+    )
     module, x = hlotext.parse(f"{SUM} ENTRY main {{ {body} }}"), np.ones(size, np.float32)
     run = hlotext.compile(module, replicas=COMM_WORLD.size, communicator=COMM_WORLD)
     plain = functools.partial(COMM_WORLD.Allreduce, x, np.empty_like(x))

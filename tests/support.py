@@ -123,7 +123,14 @@ def command(*words, stdin=None, cwd=ROOT, status=0, env=None):
 
 LOW_THRESHOLDS = {
     "backend.cpu.kernels": {"_BLOCK_BYTES": 512, "_PRODUCT_BLOCK_BYTES": 512},
-    "backend.cpu.matmul": {"_PANEL_BYTES": 4096, "_PATCH_BYTES": 1024, "_TILE_ROWS": 20, "_DEEP_TILE_ROWS": 64, "_STRIDED_DEPTH": 16, "_LEAST_PRODUCTS": 1},
+    "backend.cpu.matmul": {"_LEAST_PRODUCTS": 1},
+    "backend.cpu.tiling": {
+        "_PANEL_BYTES": 4096,
+        "_PATCH_BYTES": 1024,
+        "_TILE_ROWS": 20,
+        "_DEEP_TILE_ROWS": 64,
+        "_STRIDED_DEPTH": 16,
+    },
     "backend.cpu.program": {"_STEPS_PER_FUNCTION": 5, "_LARGEST_PLAIN_COPY": 64},
     "backend.cpu.schedule": {"_WORTH_WIDENING": 1, "_LIGHT_WORK": 3},
     "backend.cpu.sorts": {"_LEAST_RADIX_LENGTH": 3},

@@ -16,16 +16,22 @@ from hlotext.passes import pipeline
 EXAMPLES = ROOT / "examples"
 MARKUP = '</script><b>"&amp;[red]'
 NAMED = f"""ENTRY main {{ x = f32[4] parameter(0)
-  y = negate(x), metadata={{op_name={json.dumps(MARKUP)} source_file="a*/b.py" source_line=7}} z = abs(y) }}"""
+  y = negate(x), metadata={{op_name={json.dumps(MARKUP)} source_file="a*/b.py" source_line=7}}
+  z = abs(y) }}"""
 LOOP = """
-goes_on { s = (s32[], f32[3]) parameter(0) i = get-tuple-element(s), index=0 c = compare(i, s32[] constant(30)), direction=LT }
-round { s = (s32[], f32[3]) parameter(0) i = get-tuple-element(s), index=0 x = get-tuple-element(s), index=1
+goes_on { s = (s32[], f32[3]) parameter(0) i = get-tuple-element(s), index=0
+  c = compare(i, s32[] constant(30)), direction=LT }
+round { s = (s32[], f32[3]) parameter(0) i = get-tuple-element(s), index=0
+  x = get-tuple-element(s), index=1
   lower = subtract(x, f32[3] constant({0, 1, 0})) square = multiply(lower, lower)
   root = sqrt(lower), metadata={source_file="model.py" source_line=12}
-  up = negate(root) size = abs(up) next = add(minimum(square, lower), multiply(size, f32[3] constant({0, 0, 0})))
+  up = negate(root) size = abs(up) next = add(minimum(square, lower), multiply(size, f32[3]
+  constant({0, 0, 0})))
   t = tuple(add(i, s32[] constant(1)), next) }
-ENTRY main { x = f32[3] parameter(0) dropped = log(negate(x)) is_nan = compare(dropped, dropped), direction=NE
-  kept = select(is_nan, x, dropped) w = while(tuple(s32[] constant(0), kept)), condition=goes_on, body=round
+ENTRY main { x = f32[3] parameter(0) dropped = log(negate(x))
+  is_nan = compare(dropped, dropped), direction=NE
+  kept = select(is_nan, x, dropped)
+  w = while(tuple(s32[] constant(0), kept)), condition=goes_on, body=round
   r = get-tuple-element(w), index=1 }"""
 
 

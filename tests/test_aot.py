@@ -26,7 +26,8 @@ TWO_MODELS = r"""
 int main(void) {
   float x[] = {1, 2, 3, 4}, y[FIRST_RESULT0_BYTES / 4];
   int steps, dims[] = FIRST_ARGUMENT0_DIMS;
-  char* scratch = aligned_alloc(FIRST_SCRATCH_ALIGNMENT, FIRST_SCRATCH_BYTES + SECOND_SCRATCH_BYTES);
+  size_t bytes = FIRST_SCRATCH_BYTES + SECOND_SCRATCH_BYTES;
+  char* scratch = aligned_alloc(FIRST_SCRATCH_ALIGNMENT, bytes);
   int status = first_run((const void*[]){x}, (void*[]){y}, scratch);
   status += second_run(NULL, (void*[]){&steps}, scratch);
   printf("%%d %%g %%d %%d", status, y[dims[0] - 1], steps,

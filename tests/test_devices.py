@@ -149,7 +149,8 @@ def test_a_fault_ends_all_ranks_with_one_message(tmp_path, groups, ranks, messag
 
 
 FAILS_ON_ONE = text_of(
-    'c = f32[2] custom-call(x), custom_call_target="picky" y = f32[2] all-reduce(c), replica_groups={}, to_apply=add_f32'
+    'c = f32[2] custom-call(x), custom_call_target="picky" '
+    "y = f32[2] all-reduce(c), replica_groups={}, to_apply=add_f32"
 )
 
 

@@ -22,15 +22,17 @@ from test_kernels import CASES
 
 import hlotext
 from hlotext.backend.executable import Options
-from hlotext.backend.gpu import cupy_device, gpu_program, nvrtc
+from hlotext.backend.gpu import cupy_device, gpu_program, nvrtc, simulator_build
 from hlotext.backend.gpu.launches import MULTIPROCESSORS
 from hlotext.backend.gpu.program import Program
 from hlotext.backend.gpu.routines import COMPUTE_32F, COMPUTE_TF32, as_gemm
 
 WORKLOADS = ROOT / "benchmarks/workloads"
 BRANCHES = """x = f32[40,40] parameter(0) y = f32[50,30] parameter(1)
-a = dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={0} b = dot(y, y), lhs_contracting_dims={0}, rhs_contracting_dims={0}
-c = sort(a), dimensions={1}, to_apply={ p = f32[] parameter(0) q = f32[] parameter(1) r = compare(p, q), direction=LT }
+a = dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+  b = dot(y, y), lhs_contracting_dims={0}, rhs_contracting_dims={0}
+c = sort(a), dimensions={1}, to_apply={ p = f32[] parameter(0) q = f32[] parameter(1)
+  r = compare(p, q), direction=LT }
 d = dot(b, b), lhs_contracting_dims={0}, rhs_contracting_dims={0} t = tuple(c, d)"""
 
 
@@ -80,6 +82,16 @@ def test_memory_bound_workloads(name):
     assert len(launches) == 1 or name == "column_reduce"
 
 
+@needs("g++")
+@pytest.mark.parametrize("name", ["loop", "transpose", "column sums", "row sums"])
+def test_the_report_counts_what_the_simulator_sees(name):
+    module, counter = entry(CASES[name]), simulator_build.scheduler().simulator_global_bytes
+    before = counter()
+    assert_agrees_with_interpreter(module, "gpu-sim")
+    reported = sum(launch.nbytes for launch in gpu_program(module, Options()).traffic())
+    assert counter() - before == pytest.approx(reported, rel=0.05)
+
+
 def test_the_report_sees_scattered_access():
     module = entry(
         "x = f32[4096,64] parameter(0) y = f32[4096,1] slice(x), slice={[0:4096], [3:4]}"
@@ -126,7 +138,8 @@ def test_the_simulator_shows_a_missing_wait(monkeypatch):
 @pytest.mark.parametrize(("left", "right"), [(1, 1), (1, 2), (2, 1), (2, 2)])
 def test_cublas_takes_any_transposition_without_a_copy(device, dtype, left, right):
     x, y = (f"{n},40" if axis == 2 else f"40,{n}" for n, axis in ((50, left), (70, right)))
-    module = entry(f"""x = {dtype}[3,{x}] parameter(0) y = {dtype}[3,{y}] parameter(1) d = dot(x, y), lhs_batch_dims={{0}},
+    module = entry(f"""x = {dtype}[3,{x}] parameter(0) y = {dtype}[3,{y}] parameter(1)
+    d = dot(x, y), lhs_batch_dims={{0}},
       rhs_batch_dims={{0}}, lhs_contracting_dims={{{left}}}, rhs_contracting_dims={{{right}}}""")
     assert [step.name for step in gpu_program(module, Options()).traffic()] == ["dot"]
     assert_agrees_with_interpreter(module, device)

@@ -60,8 +60,10 @@ def attention(dtype, length, width):
         + f"""
     s = dot(x, y), {heads}, lhs_contracting_dims={{2}}, rhs_contracting_dims={{2}}
     peak = reduce(s, {dtype}[] constant(0)), dimensions={{2}}, to_apply=max_{dtype}
-    peaks = {dtype}[3,{length},{length}] broadcast(peak), dimensions={{0,1}} p = sign(subtract(s, peaks))
-    o = dot(z, p), lhs_batch_dims={{1}}, rhs_batch_dims={{0}}, lhs_contracting_dims={{0}}, rhs_contracting_dims={{2}}
+    peaks = {dtype}[3,{length},{length}] broadcast(peak), dimensions={{0,1}}
+    p = sign(subtract(s, peaks))
+    o = dot(z, p), lhs_batch_dims={{1}}, rhs_batch_dims={{0}}, lhs_contracting_dims={{0}},
+    rhs_contracting_dims={{2}}
     t = transpose(o), dimensions={{2,0,1}}"""
     )
 
@@ -76,7 +78,10 @@ def scatter(dtype, width, reducer):
 
 
 def sort(dtype, dims, test="compare(a, b), direction=LT"):
-    scalars = f"a = {dtype}[] parameter(0) b = {dtype}[] parameter(1) i = s32[] parameter(2) j = s32[] parameter(3)"
+    scalars = (
+        f"a = {dtype}[] parameter(0) b = {dtype}[] parameter(1) i = s32[] parameter(2) "
+        f"j = s32[] parameter(3)"
+    )
     return (
         parameters(f"{dtype}[{dims}]")
         + f"""n = s32[{dims}] iota(), iota_dimension=1
@@ -137,7 +142,10 @@ CASES = {
         "f32[2,9,21,35]", "f32[20,9,3,2]", NCHW, "window={size=3x2 stride=2x2 pad=1_0x-1_1}"
     ),
     "padded, strided NCHW pooling": parameters("f32[2,3,31,67]")
-    + f"p = reduce-window(x, {ZERO}), window={{size=1x1x3x3 stride=1x1x2x2 pad=0_0x0_0x1_1x1_1}}, to_apply=max_f32",
+    + (
+        f"p = reduce-window(x, {ZERO}), "
+        f"window={{size=1x1x3x3 stride=1x1x2x2 pad=0_0x0_0x1_1x1_1}}, to_apply=max_f32"
+    ),
     "three output features": convolution(
         "f32[2,17,19,12]", "f32[3,3,12,3]", NHWC, "window={size=3x3}"
     ),
@@ -184,7 +192,10 @@ B = "x = f32[<=6,3] parameter(0)\n"
 DYNAMIC = {
     "elementwise": B + "y = multiply(x, negate(x))",
     "size": B + "y = s32[] get-dimension-size(x), dimensions={0}",
-    "set size": "x = f32[6,3] parameter(0) y = f32[<=6,3] set-dimension-size(x, s32[] constant(2)), dimensions={0}",
+    "set size": (
+        "x = f32[6,3] parameter(0) "
+        "y = f32[<=6,3] set-dimension-size(x, s32[] constant(2)), dimensions={0}"
+    ),
     "reduce": B + "y = reduce(x, f32[] constant(-9)), dimensions={0}, to_apply=max_f32",
     "dot": B + "y = dot(x, x), lhs_contracting_dims={0}, rhs_contracting_dims={0}",
     "transpose": B + "y = transpose(x), dimensions={1,0}",
@@ -196,10 +207,15 @@ DYNAMIC = {
     "window": B
     + f"y = reduce-window(x, {ZERO}), window={{size=2x1 pad=0_1x0_0}}, to_apply=add_f32",
     "sort": B
-    + "y = sort(x), dimensions={0}, to_apply={ a = f32[] parameter(0) b = f32[] parameter(1) c = compare(a, b), direction=GT }",
+    + (
+        "y = sort(x), dimensions={0}, to_apply={ a = f32[] parameter(0) "
+        "b = f32[] parameter(1) c = compare(a, b), direction=GT }"
+    ),
     "loop": B
-    + f"""y = while(x), body={{ a = f32[<=6,3] parameter(0) b = add(a, a) }}, condition={{ a = f32[<=6,3] parameter(0)
-      s = reduce(abs(a), {ZERO}), dimensions={{0,1}}, to_apply=add_f32 c = compare(s, f32[] constant(500)), direction=LT }}""",
+    + f"""y = while(x), body={{ a = f32[<=6,3] parameter(0) b = add(a, a) }}, condition={{
+    a = f32[<=6,3] parameter(0)
+      s = reduce(abs(a), {ZERO}), dimensions={{0,1}}, to_apply=add_f32
+      c = compare(s, f32[] constant(500)), direction=LT }}""",
 }
 
 

@@ -53,7 +53,10 @@ def test_unary(device, op, bits):
 def test_power_and_magnitude(device):
     x = samples("float32")
     y = np.random.default_rng(1).permutation(x)
-    body = f"x = f32[{x.size}] parameter(0) y = f32[{x.size}] parameter(1) t = tuple(power(x, y), abs(complex(x, y)))"
+    body = (
+        f"x = f32[{x.size}] parameter(0) y = f32[{x.size}] parameter(1) "
+        f"t = tuple(power(x, y), abs(complex(x, y)))"
+    )
     x, y = (np.where(np.isnan(z), np.float32("nan"), z) for z in (x, y))  # Only quiet ones.
     power, magnitude = run(body, device, x, y)
     assert_close(power, np.power(x.astype(float), y.astype(float)))

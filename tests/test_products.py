@@ -17,7 +17,9 @@ def listed(items):
 
 def random_dot(pick):
     while True:
-        names = "b" * pick.randint(0, 1) + "".join(pick.choice([x[0], x[0], x]) for x in ("mM", "nN", "kK"))
+        names = "b" * pick.randint(0, 1) + "".join(
+            pick.choice([x[0], x[0], x]) for x in ("mM", "nN", "kK")
+        )
         sizes = {name: pick.choice(SIZES) for name in names}
         if math.prod(sizes.values()) < 1_000_000:
             break
@@ -32,9 +34,18 @@ def random_dot(pick):
 
 
 def random_convolution(pick):
-    labels = pick.choice(["b01f_01io->b01f", "bf01_oi01->bf01", "f01b_i01o->01bf", "b01f_01oi->bf01"])
-    groups, features, taps = pick.choice([1, 1, 2]), pick.choice(SIZES[:10]), pick.choices(range(1, 6), k=2)
-    x = {"b": pick.choice(SIZES[:10]), "f": features * groups, "0": pick.randint(5, 9), "1": pick.randint(5, 20)}
+    labels = pick.choice(
+        ["b01f_01io->b01f", "bf01_oi01->bf01", "f01b_i01o->01bf", "b01f_01oi->bf01"]
+    )
+    groups = pick.choice([1, 1, 2])
+    features = pick.choice(SIZES[:10])
+    taps = pick.choices(range(1, 6), k=2)
+    x = {
+        "b": pick.choice(SIZES[:10]),
+        "f": features * groups,
+        "0": pick.randint(5, 9),
+        "1": pick.randint(5, 20),
+    }
     kernel = {"i": features, "o": pick.choice(SIZES[:10]) * groups, "0": taps[0], "1": taps[1]}
     stride, pad = pick.randint(1, 2), f"{pick.randint(0, 2)}_{pick.randint(0, 1)}"
     window = f"window={{size={taps[0]}x{taps[1]} stride=1x{stride} pad={pad}x{pad}}}"
@@ -43,8 +54,11 @@ def random_convolution(pick):
 
 
 def random_product(pick):
-    (dtype, wide), (dims, call) = pick.choice(TYPES), pick.choice([random_dot, random_convolution])(pick)
-    start = f"x = {dtype}[{listed(dims[0])}] parameter(0) y = {dtype}[{listed(dims[1])}] parameter(1)"
+    (dtype, wide) = pick.choice(TYPES)
+    (dims, call) = pick.choice([random_dot, random_convolution])(pick)
+    start = (
+        f"x = {dtype}[{listed(dims[0])}] parameter(0) y = {dtype}[{listed(dims[1])}] parameter(1)"
+    )
     result = entry(f"{start} p = {call}").entry.root.dims
     shape, last = f"{wide}[{listed(result)}]", len(result) - 1
     rows = f"""r = reduce(p, {wide}[] constant(0)), dimensions={{{last}}}, to_apply=max_{wide}

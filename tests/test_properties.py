@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies
 from random_modules import random_arguments, random_module
-from support import COMPILED, EXAMPLES, assert_same, compile_for, low_thresholds, require_device, whole_numbers
+from support import (
+    COMPILED,
+    EXAMPLES,
+    assert_same,
+    compile_for,
+    low_thresholds,
+    require_device,
+    whole_numbers,
+)
 
 import hlotext
 from hlotext.passes.pipeline import Pipeline
@@ -98,7 +106,10 @@ windows = strategies.tuples(
 
 @given(strategies.lists(windows, min_size=2, max_size=2), strategies.booleans())
 def test_a_dilated_convolution_by_phases(dimensions, has_infinity):
-    window = "size={0}x{7} stride={1}x{8} pad={2}_{3}x{9}_{10} lhs_dilate={4}x{11} rhs_dilate={5}x{12} rhs_reversal={6}x{13}"
+    window = (
+        "size={0}x{7} stride={1}x{8} pad={2}_{3}x{9}_{10} lhs_dilate={4}x{11} "
+        "rhs_dilate={5}x{12} rhs_reversal={6}x{13}"
+    )
     (rows, *_), (columns, *_) = dimensions
     module = hlotext.parse(
         f"convolution(f32[2,7,4,6] x, f32[{rows},{columns},3,4] w), dim_labels=b01f_01io->b01f, "

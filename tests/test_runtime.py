@@ -20,10 +20,16 @@ from hlotext.backend.processors import usable_threads
 
 NEGATE = "x = f32[2,3] parameter(0) y = negate(x)"
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
-PRODUCT = "x = f32[300,300] parameter(0) d = dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={0} e = dot(d, x), lhs_contracting_dims={1}, rhs_contracting_dims={1}"
+PRODUCT = (
+    "x = f32[300,300] parameter(0) "
+    "d = dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={0} "
+    "e = dot(d, x), lhs_contracting_dims={1}, rhs_contracting_dims={1}"
+)
 DONATING = """HloModule step, input_output_alias={ {}: (0, {}, may-alias) }
-ENTRY main { x = f32[4] parameter(0) y = f32[4] parameter(1) r = reverse(y), dimensions={0} ROOT z = add(x, r) }"""
-ENDLESS = """ENTRY main { x = s32[] parameter(0) w = while(x), body={ a = s32[] parameter(0) b = multiply(a, a) },
+ENTRY main { x = f32[4] parameter(0) y = f32[4] parameter(1) r = reverse(y), dimensions={0}
+  ROOT z = add(x, r) }"""
+ENDLESS = """ENTRY main { x = s32[] parameter(0) w = while(x), body={ a = s32[] parameter(0)
+  b = multiply(a, a) },
   condition={ a = s32[] parameter(0) b = compare(a, s32[] constant(2)), direction=NE } }"""
 
 
@@ -119,7 +125,10 @@ def test_calls_from_several_threads(device):
 
 
 def test_results_repeat_bit_for_bit():
-    body = "x = f32[4000,300] parameter(0) r = reduce(x, f32[] constant(0)), dimensions={0}, to_apply=add_f32"
+    body = (
+        "x = f32[4000,300] parameter(0) "
+        "r = reduce(x, f32[] constant(0)), dimensions={0}, to_apply=add_f32"
+    )
     total = hlotext.compile(entry(body), threads=5)
     x = np.random.default_rng(0).standard_normal((4000, 300), np.float32)
     assert len({total(x).tobytes() for _ in range(50)}) == 1
@@ -181,7 +190,10 @@ def test_limits_of_a_control_group(tmp_path):
 
 def test_a_registered_custom_call(device):
     hlotext.register_custom_call("scaled", lambda x, backend_config: x * int(backend_config))
-    body = 'x = f32[2,3] parameter(0) y = f32[2,3] custom-call(x), custom_call_target="scaled", backend_config="3" z = negate(y)'
+    body = (
+        "x = f32[2,3] parameter(0) "
+        'y = f32[2,3] custom-call(x), custom_call_target="scaled", backend_config="3" z = negate(y)'
+    )
     assert_same(run(body, device, X), -3 * X)
     hlotext.register_custom_call("scaled", lambda x: x.T)
     with pytest.raises(hlotext.HloError, match="result 0 of custom call 'scaled'"):

@@ -53,11 +53,23 @@ CONVERSIONS = [
 X = "x = f32[4] parameter(0)\n"
 FOUR = [1, 2, 3, 4]
 SLICED = "dynamic_slice_sizes"
-ROWS = "update_window_dims={1}, inserted_window_dims={}, scatter_dims_to_operand_dims={0}, index_vector_dim=1"
-PICK = "offset_dims={}, collapsed_slice_dims={0}, start_index_map={0}, index_vector_dim=1, slice_sizes={1}"
+ROWS = (
+    "update_window_dims={1}, inserted_window_dims={}, "
+    "scatter_dims_to_operand_dims={0}, index_vector_dim=1"
+)
+PICK = (
+    "offset_dims={}, collapsed_slice_dims={0}, start_index_map={0}, "
+    "index_vector_dim=1, slice_sizes={1}"
+)
 SECOND = "{ a = f32[] parameter(0) ROOT b = f32[] parameter(1) }"
-ONE_WINDOW = "update_window_dims={0}, inserted_window_dims={}, scatter_dims_to_operand_dims={0}, index_vector_dim=0"
-CONVOLVE = "x = f32[1,1,4] parameter(0) k = f32[1,1,2] parameter(1) y = convolution(x, k), dim_labels=bf0_oi0->bf0, "
+ONE_WINDOW = (
+    "update_window_dims={0}, inserted_window_dims={}, "
+    "scatter_dims_to_operand_dims={0}, index_vector_dim=0"
+)
+CONVOLVE = (
+    "x = f32[1,1,4] parameter(0) k = f32[1,1,2] parameter(1) "
+    "y = convolution(x, k), dim_labels=bf0_oi0->bf0, "
+)
 
 PROGRAMS = {
     "negative padding crops after the interior": (
@@ -78,7 +90,10 @@ PROGRAMS = {
     ),
     "a dilated window": (
         X
-        + "y = reduce-window(x, f32[] constant(0)), window={size=2 rhs_dilate=2 pad=-1_1}, to_apply=add_f32",
+        + (
+            "y = reduce-window(x, f32[] constant(0)), window={size=2 rhs_dilate=2 pad=-1_1}, "
+            "to_apply=add_f32"
+        ),
         [FOUR],
         [6, 3],
     ),
@@ -93,8 +108,8 @@ PROGRAMS = {
         [[[12, 34]]],
     ),
     "nested slices each clamp": (
-        X
-        + f"i = s32[] parameter(1) j = s32[] parameter(2) a = f32[2] dynamic-slice(x, i), {SLICED}={{2}}\n"
+        X + f"i = s32[] parameter(1) j = s32[] parameter(2) "
+        f"a = f32[2] dynamic-slice(x, i), {SLICED}={{2}}\n"
         f"b = f32[1] dynamic-slice(a, j), {SLICED}={{1}}",
         [FOUR, 0, 3],
         [2],
@@ -122,19 +137,28 @@ PROGRAMS = {
     ),
     "scatter drops a window that sticks out": (
         X
-        + f"i = s8[3,1] parameter(1) u = f32[3,2] parameter(2) y = scatter(x, i, u), {ROWS}, to_apply=add_f32",
+        + (
+            f"i = s8[3,1] parameter(1) u = f32[3,2] parameter(2) "
+            f"y = scatter(x, i, u), {ROWS}, to_apply=add_f32"
+        ),
         [FOUR, [[3], [-1], [1]], [[10, 10], [20, 20], [30, 40]]],
         [1, 32, 43, 4],
     ),
     "a constant window inside is set": (
         X
-        + f"u = f32[2] parameter(1) y = scatter(x, s32[1] constant({{2}}), u), {ONE_WINDOW}, to_apply={SECOND}",
+        + (
+            f"u = f32[2] parameter(1) "
+            f"y = scatter(x, s32[1] constant({{2}}), u), {ONE_WINDOW}, to_apply={SECOND}"
+        ),
         [FOUR, [8, 9]],
         [1, 2, 8, 9],
     ),
     "a constant window outside is dropped": (
         X
-        + f"u = f32[2] parameter(1) y = scatter(x, s32[1] constant({{3}}), u), {ONE_WINDOW}, to_apply={SECOND}",
+        + (
+            f"u = f32[2] parameter(1) "
+            f"y = scatter(x, s32[1] constant({{3}}), u), {ONE_WINDOW}, to_apply={SECOND}"
+        ),
         [FOUR, [8, 9]],
         FOUR,
     ),
@@ -221,8 +245,8 @@ PROGRAMS = {
         [[2, 0], [1, 3]],
     ),
     "a reducer with control flow": (
-        X
-        + "y = reduce(x, f32[] constant(0)), dimensions={0}, to_apply={ a = f32[] parameter(0) b = f32[] parameter(1)\n"
+        X + "y = reduce(x, f32[] constant(0)), dimensions={0}, to_apply={ "
+        "a = f32[] parameter(0) b = f32[] parameter(1)\n"
         "p = compare(a, b), direction=GT ROOT c = conditional(p, a, b), true_computation={ "
         "t = f32[] parameter(0) },"
         " false_computation={ f = f32[] parameter(0) } }",
@@ -230,8 +254,8 @@ PROGRAMS = {
         7,
     ),
     "a branch index out of range takes the last": (
-        X
-        + "i = s32[] parameter(1) y = conditional(i, x, x), branch_computations={{ a = f32[4] parameter(0) },"
+        X + "i = s32[] parameter(1) y = conditional(i, x, x), branch_computations={{ "
+        "a = f32[4] parameter(0) },"
         " { a = f32[4] parameter(0) b = negate(a) }}",
         [FOUR, -1],
         [-1, -2, -3, -4],
@@ -314,7 +338,10 @@ def test_maximum_keeps_nan_and_zeros_in_any_lane(device, dtype, size):
 
 
 def test_narrow_sums_accumulate_in_f32(device):
-    body = "x = bf16[1000] parameter(0) y = reduce(x, bf16[] constant(0)), dimensions={0}, to_apply=add_bf16"
+    body = (
+        "x = bf16[1000] parameter(0) y = reduce(x, bf16[] constant(0)), dimensions={0}, "
+        "to_apply=add_bf16"
+    )
     assert run(body, device, np.ones(1000, ml_dtypes.bfloat16)) == 1000
 
 

@@ -39,8 +39,10 @@ def text_of(dtype, calls):
         f"greater {{ {pair} c = maximum(a, b) }} less {{ {pair} c = compare(a, b), direction=LT }}"
     )
     lines = [f"r{n} = {call}" for n, call in enumerate(calls)]
-    return f"""{helpers} ENTRY main {{ x = {dtype}[{SIZE}] parameter(0) y = {dtype}[{SIZE}] parameter(1)
-    first = {dtype}[] parameter(2) {" ".join(lines)} t = tuple({", ".join(f"r{n}" for n in range(len(calls)))}) }}"""
+    return f"""{helpers} ENTRY main {{ x = {dtype}[{SIZE}] parameter(0)
+    y = {dtype}[{SIZE}] parameter(1)
+    first = {dtype}[] parameter(2) {" ".join(lines)}
+    t = tuple({", ".join(f"r{n}" for n in range(len(calls)))}) }}"""
 
 
 def is_valid(dtype, call):

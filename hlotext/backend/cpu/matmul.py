@@ -11,13 +11,13 @@ from collections.abc import Iterator
 
 from hlotext.backend.cpu import llvm
 from hlotext.backend.cpu.llvm import Int, Value, as_value, scalar_type
-from hlotext.backend.cpu.micro_kernel import Micro, micro_kernel, tile_shape
+from hlotext.backend.cpu.micro_kernel import micro_kernel
 from hlotext.backend.cpu.nests import emit_nest
-from hlotext.backend.cpu.pairs import in_pairs
-from hlotext.backend.cpu.ranges import Grid, Ranges, balanced, blocks, ceil_div, round_up
+from hlotext.backend.cpu.ranges import Grid, Ranges, blocks, ceil_div, round_up
 from hlotext.backend.cpu.target import Target
+from hlotext.backend.cpu.tiling import Tiling
 from hlotext.backend.cpu.workers import KernelFunction, Worker
-from hlotext.backend.kernel.expr import Expr, Load, Substitution, walk
+from hlotext.backend.kernel.expr import Expr, Load, Substitution
 from hlotext.backend.kernel.index import Axis
 from hlotext.backend.kernel.products import Product, as_product
 from hlotext.backend.kernel.program import Buffer, Nest, Role, Store, volume
@@ -26,14 +26,6 @@ from hlotext.ir.dtypes import F32, F64, S32
 _SHORTEST_SIDE = 4
 _SHORT_SUM = 64
 _LEAST_PRODUCTS = 4096
-_PANEL_BYTES = 256 << 10
-_PATCH_BYTES = 160 << 10
-_TILE_ROWS = 96
-_DEEP_TILE_ROWS = 384
-"""With a sum in several parts the panels are packed again for each tile, so tiles are taller."""
-_STRIDED_DEPTH = 256
-_CACHE_SET_BYTES = 1024
-"""Rows a multiple of this apart evict each other from the first-level cache."""
 
 
 def tiled_product(nest: Nest, row_axis: Axis | None = None) -> Product | None:
@@ -64,107 +56,6 @@ def emit_product(kernel: KernelFunction, product: Product) -> None:
             ranges |= tiling.panels.cell(f, f.remainder(panel, tiling.panels.count))
             ranges |= tiling.tiles.cell(f, f.remainder(task, tiling.tiles.count))
             emitter.tile(ranges, 0, emitter.needs_packing(panel))
-
-
-class Tiling:
-    def __init__(
-        self, product: Product, target: Target, tasks: int, rows: Grid | None = None
-    ) -> None:
-        """`rows` are those of a row kernel's block, if the product is a stage of one."""
-        paired = in_pairs(product, target)
-        self.views = paired[1] if paired else None
-        product = paired[0] if paired else product
-        self.product, self.dtype = product, product.left.dtype
-        lanes, reduced = target.lanes(self.dtype), product.nest.reduced
-        widest = tile_shape(1 << 30, target)[1] * lanes
-        self.panels = Grid.of_volume(product.columns, widest, lanes)
-        self.width = round_up(self.panels.volume, lanes)
-        self.micro_rows = tile_shape(self.width // lanes, target)[0]
-        self.left_strides = self._left_strides(
-            product.rows[-1] if rows is None else list(rows.sizes)[-1]
-        )
-        if rows is None and len(product.rows) > 1 and product.rows[-1].extent < _TILE_ROWS:
-            self.left_strides = None
-        most = _PANEL_BYTES // (widest * self.dtype.nbytes)
-        self.gathers_by_columns = not self.left_strides and self._left_lies_along_rows()
-        if self.gathers_by_columns or (self.left_strides and self.left_strides[1] != 1):
-            most = _STRIDED_DEPTH
-        self.depths = Grid.of_volume(reduced, volume(reduced) if rows else most, lanes)
-        self.strips = self.tiles = rows or self._strips(tasks)
-        if self.depths.count > 1:
-            self.tiles = self._taller(tasks)
-        self.right_step = self._right_step()
-        self.right_stride = self.right_step if self._reads_right_in_place() else None
-
-    def _left_strides(self, row: Axis) -> tuple[int, int] | None:
-        """The steps along a row and along the sum, if the left factor can be read in place."""
-        left, reduced = self.product.left, self.product.nest.reduced
-        if not isinstance(left, Load) or left.guard is not None or len(reduced) > 1:
-            return None
-        across, along = left.index.stride(row), left.index.stride(reduced[0])
-        return None if across is None or along is None else (across, along)
-
-    def _left_lies_along_rows(self) -> bool:
-        """As a convolution's input does for the gradient of its weights."""
-        product = self.product
-        loads = [node for node in walk([product.left]) if isinstance(node, Load)]
-        across, along = (
-            sum(x.buffer.size for x in loads if x.index.stride(axes[-1]) == 1)
-            for axes in (product.rows, product.nest.reduced)
-        )
-        return across > along and product.rows[-1].extent >= 8
-
-    def _right_step(self) -> int | None:
-        """The step along the sum, if the right factor is a matrix with its columns in a row."""
-        right, reduced = self.product.right, self.product.nest.reduced
-        if not isinstance(right, Load) or right.guard is not None:
-            return None
-        step = right.index.stride(reduced[-1]) or 0
-        steps = [step * volume(reduced[n + 1 :]) for n in range(len(reduced))]
-        is_even = [right.index.stride(axis) for axis in reduced] == steps
-        return step if is_even and right.index.stride(self.product.columns[-1]) == 1 else None
-
-    def _reads_right_in_place(self) -> bool:
-        """Packing is wasted on what is packed already, and on what few rows use."""
-        columns, rows = self.product.columns, volume(self.product.rows)
-        if not self.right_step or self.panels.sizes[columns[-1]] != self.width:
-            return False
-        is_packed = self.right_step == self.width == columns[-1].extent
-        collides = self.right_step * self.dtype.nbytes % _CACHE_SET_BYTES == 0
-        return is_packed or rows <= (2 if collides else 8) * self.micro_rows
-
-    def micro(self, height: int) -> Micro:
-        passes = ceil_div(self.strips.volume, self.micro_rows)
-        lines = ceil_div(self.width * self.dtype.nbytes, 64 * passes) if passes < 3 else 1
-        return Micro(self.dtype, height, self.width, self.views is not None, lines)
-
-    def _rows_for(self, tasks: int) -> int:
-        others = volume(self.product.batch) * self.panels.count
-        return max(ceil_div(volume(self.product.rows), ceil_div(tasks, others)), self.micro_rows)
-
-    def _strips(self, tasks: int) -> Grid:
-        """The rows that one call of the micro-kernel takes."""
-        rows, most = self.product.rows, min(_TILE_ROWS, self._rows_for(tasks))
-        if self.left_strides:
-            last = balanced(rows[-1].extent, most, self.micro_rows)
-            return Grid(dict.fromkeys(rows[:-1], 1) | {rows[-1]: last})
-        fitting = _PATCH_BYTES // (self.depths.volume * self.dtype.nbytes)
-        return Grid.of_volume(rows, min(most, max(fitting, 4 * self.micro_rows)), self.micro_rows)
-
-    @property
-    def cut_axis(self) -> Axis:
-        """The innermost row axis that a strip does not take whole."""
-        cut = [axis for axis, size in self.strips.sizes.items() if size < axis.extent]
-        return (
-            cut[-1]
-            if cut and not self.left_strides
-            else list(self.strips.sizes)[-1 if self.left_strides else 0]
-        )
-
-    def _taller(self, tasks: int) -> Grid:
-        axis, sizes = self.cut_axis, self.strips.sizes
-        times = max(1, min(_DEEP_TILE_ROWS, self._rows_for(tasks)) // self.strips.volume)
-        return Grid(sizes | {axis: balanced(axis.extent, sizes[axis] * times, sizes[axis])})
 
 
 class ProductEmitter:

@@ -72,7 +72,6 @@ class GpuExecutable(Executable):
         named = zip(values, self.signature.parameters, strict=True)
         resident = [device.resident(x, f"parameter {name}", shape) for x, (name, shape) in named]
         stays, donated = any(resident), self._plan.donated
-        # These come from the caller's stream, so they are allocated before the call waits for it.
         fresh = {
             n: device.allocate(x.nbytes) for n, x in enumerate(shapes) if stays and n not in donated
         }
@@ -99,7 +98,6 @@ class GpuExecutable(Executable):
             own = memory or self._staged(runner, Space.ARGUMENT, number, shape.nbytes)
         elif memory is None or _overlaps(number, resident):
             own = self._device.allocate(shape.nbytes)
-            self._device.synchronise()  # The pool may hand out memory that other work still uses.
         else:
             own = memory
         if memory is None:
