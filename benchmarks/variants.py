@@ -79,6 +79,11 @@ def conv_depthwise(x, w_1, w_2):
     return convolve(jax.nn.relu6(convolve(x, w_1, groups=96)), w_2)
 
 
+@variant("conv_transposed", x=(4, 32, 32, 128), w_1=(4, 4, 128, 64))
+def conv_transposed(x, w_1):
+    return lax.conv_transpose(x, w_1, (2, 2), "SAME")
+
+
 @variant("conv_training", x=(16, 32, 32, 3), w_1=(3, 3, 3, 32), w_2=(3, 3, 32, 64), w_3=(4096, 10))
 def conv_training(x, w_1, w_2, w_3):
     def loss(weights):
@@ -245,3 +250,8 @@ def conjugate_gradient(w_1, b):
 @variant("spectrum", x=(200, 4096))
 def spectrum(x):
     return abs(jnp.fft.rfft(x)) ** 2
+
+
+@variant("small_choleskys", "float64", x=(3000, 4, 4))
+def small_choleskys(x):
+    return jnp.linalg.cholesky(x @ x.mT + jnp.eye(4))

@@ -200,5 +200,10 @@ def test_a_module_that_is_not_partitioned_runs_as_one_device():
     assert done.stdout.startswith("out0 = f32[2] ")
 
 
+def test_a_sharding_rule_is_no_sharding():
+    text = 'f32[2] negate(f32[2] x), frontend_attributes={xla.sdy.sharding_rule="([i])->([i])"}'
+    assert "one device" not in command("hlorun", "-", stdin=text).stderr
+
+
 def test_cost_counts_what_is_sent():
     assert hlotext.cost(hlotext.load(EXAMPLE))["collective_bytes"] == 4 * (1 + 6 * 16 + 16 * 2)

@@ -103,9 +103,8 @@ def _is_sharded(i: Instruction) -> bool:
     if isinstance(i.op, ops.CustomCall) and i.op.custom_call_target == "Sharding":
         return True
     notes = i.annotations
-    return "devices=" in notes.get("sharding", "") or "sdy.sharding" in notes.get(
-        "frontend_attributes", ""
-    )
+    is_shardy = "sdy.sharding=" in notes.get("frontend_attributes", "")
+    return is_shardy or "devices=" in notes.get("sharding", "")
 
 
 def with_devices(module: Module, requested: Requested = (None, None)) -> Module:

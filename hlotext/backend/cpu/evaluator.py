@@ -63,6 +63,8 @@ class Evaluator:
         self.lanes: Lanes | None = None
         self.counters: dict[Axis, Int] = {}
         """For the vector axis, that of the first lane."""
+        self.block_bytes: dict[Buffer, int] = {}
+        """In a row kernel, what a block takes of each array. The next block is worth fetching."""
         self._bound: set[object] = set()
         self._known: dict[Expr, Value] = {}
         self._sums: dict[object, Int] = {}
@@ -189,23 +191,24 @@ class Evaluator:
         if not lanes or not stride:
             return f.load(type_, pointer, size)
         if lanes.prefetches and stride == 1 and load.buffer.nbytes > _CACHED_BYTES:
-            self._prefetch(pointer, size)
+            self._prefetch(load.buffer, pointer, size)
         # Exactly the span is read, never a byte past it: the array may end there.
         span = f.load(vector_type(abs(reach) + 1, type_), pointer, size)
         picks = [lane * stride - min(reach, 0) for lane in range(lanes.live)]
         return f.shuffle(span, None, picks + [span.width] * (lanes.width - lanes.live))
 
-    def _prefetch(self, pointer: Value, step_bytes: int) -> None:
+    def _prefetch(self, buffer: Buffer, pointer: Value, step_bytes: int) -> None:
         assert self.lanes
+        distance = max(self.block_bytes.get(buffer, 0), _PREFETCH_DISTANCE)
         for line in range(0, self.lanes.live * step_bytes - 31, 64):
-            self.f.prefetch(self.f.offset(pointer, _PREFETCH_DISTANCE + line), 1)
+            self.f.prefetch(self.f.offset(pointer, distance + line), 1)
 
     def _masked_span(self, load: Load, guard: Value, stride: int) -> Value:
         """Of a span of memory, only the elements that the guard allows are read."""
         f, mask, size = self.f, self._mask(guard), load.dtype.nbytes
         pointer = self.address(load.buffer, load.index)
         if load.buffer.nbytes > _CACHED_BYTES // 4:  # AMD's own prefetcher ignores masked loads.
-            self._prefetch(pointer, stride * size)
+            self._prefetch(load.buffer, pointer, stride * size)
         places = range(stride * mask.width)
         spread = f.shuffle(mask, None, [mask.width if n % stride else n // stride for n in places])
         span = self._masked("load", pointer, spread, load.dtype)

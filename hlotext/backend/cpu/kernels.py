@@ -162,6 +162,8 @@ class _BlockEmitter:
     ) -> None:
         self._worker, self._rows, self._block = worker, rows, block
         self._memory = {b: worker.private(b.nbytes // volume(rows) * block) for b in locals_}
+        count, arrays = volume(rows), worker.e.pointers
+        worker.e.block_bytes = {b: b.nbytes // count * block for b in arrays if b.size % count == 0}
         cell = Grid(dict.fromkeys(rows[:-1], 1) | {rows[-1]: block})
         self._stages = [x if isinstance(x, Nest) else RowProduct(worker, x, cell) for x in stages]
 
