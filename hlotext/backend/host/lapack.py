@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -215,15 +216,21 @@ def lapack_function(target: str, instruction: Instruction) -> HostFunction:
         batch = arguments[0].shape[: -routine.operand_ranks[0]]
         if not all(x.size for x in arguments if x.ndim == len(batch) + 2):
             return results
-        for index in np.ndindex(batch):
-            values = routine.run(native, config, *[x[index] if x.ndim else x for x in arguments])
-            if len(values) != len(results):
-                raise ValueError(f"it has {len(values)} results, not {len(results)}")
-            for result, value in zip(results, values, strict=True):
-                if value is not None:
-                    if result.shape != batch + np.shape(value):
-                        raise ValueError(f"its results do not fit {instruction.shape}")
-                    result[index] = value
+        count = math.prod(batch)
+        matrices = [
+            x.reshape(count, *x.shape[len(batch) :]) if x.ndim else [x] * count for x in arguments
+        ]
+        found = [routine.run(native, config, *one) for one in zip(*matrices, strict=True)]
+        if found and len(found[0]) != len(results):
+            raise ValueError(f"it has {len(found[0])} results, not {len(results)}")
+        for result, values in zip(results, zip(*found, strict=True), strict=False):
+            given = [number for number, value in enumerate(values) if value is not None]
+            if given and result.shape != batch + np.shape(values[given[0]]):
+                raise ValueError(f"its results do not fit {instruction.shape}")
+            if given:
+                result.reshape(count, *result.shape[len(batch) :])[given] = [
+                    values[n] for n in given
+                ]
         return results
 
     def call(arguments: list[Array]) -> list[Array]:
