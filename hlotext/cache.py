@@ -1,4 +1,4 @@
-"""Compiled code on disk. Whatever goes wrong with it only costs a recompile."""
+"""Compiled code and parser tables on disk. Whatever goes wrong with it only costs a recompile."""
 
 from __future__ import annotations
 

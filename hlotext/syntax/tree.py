@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import io
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ from typing import Any, NamedTuple
 import lark
 import lark.lexer
 
+from hlotext import cache
 from hlotext.ir.errors import HloError, Source, Span
 from hlotext.syntax.scanner import Scanner, Token
 
@@ -108,9 +111,15 @@ class _ScannerAsLexer(lark.lexer.Lexer):
 @functools.cache
 def _parser() -> lark.Lark:
     grammar = (Path(__file__).parent.parent / "grammar.lark").read_text()
-    return lark.Lark(
-        grammar, parser="lalr", lexer=_ScannerAsLexer, start=_STARTS, transformer=_Nodes()
-    )
+
+    def tables() -> bytes:
+        options = {"parser": "lalr", "lexer": _ScannerAsLexer, "start": _STARTS}
+        lark.Lark(grammar, transformer=_Nodes(), **options).save(file := io.BytesIO())
+        return file.getvalue()
+
+    # Building the tables is a tenth of a small command's time.
+    key = cache.key_of(grammar, Path(__file__).read_text(), lark.__version__, sys.version)
+    return lark.Lark.load(io.BytesIO(cache.cached(key, tables)))
 
 
 def read_tree(span: Span, rule: str) -> Any:
