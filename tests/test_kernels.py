@@ -201,6 +201,7 @@ DYNAMIC = {
     "transpose": B + "y = transpose(x), dimensions={1,0}",
     "broadcast": B + "y = f32[2,<=6,3] broadcast(x), dimensions={1,2}",
     "reshape": B + "y = f32[<=18] reshape(x)",
+    "reshape to a scalar": B + "s = f32[<=1,1] slice(x), slice={[0:1], [0:1]} y = f32[] reshape(s)",
     "reverse": B + "y = reverse(x), dimensions={0}",
     "pad": B + "y = pad(x, f32[] constant(7)), padding=1_2_1x0_0",
     "concatenate": B + "y = concatenate(x, x), dimensions={0}",

@@ -191,6 +191,8 @@ class _Padder(Emitter):
         return self._like(i, [x.data], _picked(x.sizes, op.dimensions))
 
     def _reshape(self, i: Instruction, op: ops.Reshape, x: Padded) -> Tree:
+        if not i.dims or not i.array.size:
+            return self._like(i, [x.data], {})
         sizes: Sizes = {}
         for axis, size in x.sizes.items():
             target = ops.reshaped_axis(op, x.data.array, i.array, axis)
@@ -198,7 +200,7 @@ class _Padder(Emitter):
             sizes[target] = self.convert(
                 self.divide(self.multiply(whole, self.convert(size, S64)), x.data.dims[axis]), S32
             )
-        return self._regrouped(x, i, sizes) if i.dims else self._like(i, [x.data], {})
+        return self._regrouped(x, i, sizes)
 
     def _regrouped(self, x: Padded, i: Instruction, sizes: Sizes) -> Padded:
         """Element n of the real elements, in row-major order, stays element n."""

@@ -47,7 +47,7 @@ def device_groups(instruction: Instruction, counts: Counts) -> list[Dims]:
     assert isinstance(op, ops.Collective | ops.ReducingCollective)
     try:
         groups = read_groups(op.replica_groups)
-    except (ValueError, KeyError, IndexError):
+    except (ArithmeticError, ValueError, KeyError, IndexError):
         message = f"replica_groups={op.replica_groups[:60]} is no list, iota or mesh of devices"
         raise HloError(message, instruction.span) from None
     noun, count = _numbering(op, counts)

@@ -85,7 +85,7 @@ def _reshape(_: Interpreter, root: Instruction, op: ops.Reshape, x: Array) -> Ar
     if x.shape == bounds:
         return x.reshape(dims)
     for axis, size in enumerate(x.shape):
-        if size != bounds[axis]:
+        if dims and size != bounds[axis]:
             target = ops.reshaped_axis(op, root.operands[0].array, root.array, axis)
             dims[target] = dims[target] * size // bounds[axis]
     if math.prod(dims) != x.size:
