@@ -337,6 +337,15 @@ def test_maximum_keeps_nan_and_zeros_in_any_lane(device, dtype, size):
     assert_same(run(body, device, rows), [nan, nan, 0.0, -0.0], signed_zeros=True)
 
 
+def test_rounding_to_bf16_and_back(device):
+    upper, lower = np.arange(1 << 16, dtype=np.uint32)[:, None] << 16, [0, 0x7FFF, 0x8000, 0x8001]
+    x = (upper | np.uint32(lower)).view(np.float32)
+    body = "x = f32[65536,4] parameter(0) h = bf16[65536,4] convert(x) y = f32[65536,4] convert(h)"
+    with np.errstate(invalid="ignore"):
+        wanted = x.astype(ml_dtypes.bfloat16)
+        assert_same(run(body + " t = tuple(h, y)", device, x), (wanted, wanted.astype("f")), True)
+
+
 def test_narrow_sums_accumulate_in_f32(device):
     body = (
         "x = bf16[1000] parameter(0) y = reduce(x, bf16[] constant(0)), dimensions={0}, "

@@ -106,7 +106,8 @@ class Evaluator:
 
     def _emit(self, node: Expr) -> Value:
         if isinstance(node, Apply):
-            return self.operations.apply(node, [self._known[arg] for arg in node.args])
+            moved = self.operations.moved_halves(node, self._known)
+            return moved or self.operations.apply(node, [self._known[arg] for arg in node.args])
         type_ = scalar_type(node.dtype)
         if isinstance(node, Const):
             return constant(node.value, type_)

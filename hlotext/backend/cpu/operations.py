@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from hlotext.backend.cpu import llvm
 from hlotext.backend.cpu.llvm import Function, Unit, Value, constant, scalar_type
 from hlotext.backend.cpu.target import Target
 from hlotext.backend.cpu.vector_math import EXPANSIONS, LARGEST_ANGLE
-from hlotext.backend.kernel.expr import MATH, Apply, Const, Expr, Variable, walk
-from hlotext.ir.dtypes import F32, DType
+from hlotext.backend.kernel.expr import MATH, Apply, Const, Expr, Variable, is_op, walk
+from hlotext.ir.dtypes import F32, U16, U32, DType
 
 _FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
 _FLOAT_INTRINSICS = {
@@ -26,6 +26,12 @@ _ANY_SIGN = ("add", "sub", "mul", "and", "or", "xor", "shl")
 def _expansion(op: str, dtype: DType, count: int) -> tuple[list[Variable], list[Expr]]:
     variables = [Variable("x", dtype) for _ in range(count)]
     return variables, walk([EXPANSIONS[op, dtype](*variables)])
+
+
+def _shifts_half(x: Expr, op: str) -> bool:
+    return (
+        is_op(x, op) and x.dtype is U32 and isinstance(x.args[1], Const) and x.args[1].value == 16
+    )
 
 
 class Operations:
@@ -72,6 +78,22 @@ class Operations:
         if op in ("min", "max") and source.is_float and (bound := self._bounded(node, args)):
             return bound
         return self.plain(op, source, args)
+
+    def moved_halves(self, node: Apply, known: Mapping[Expr, Value]) -> Value | None:
+        """bf16 to or from the upper half of 32 bits, which for AVX-512 is a single permutation."""
+        f, inner = self.f, node.args[0]
+        widens = (
+            _shifts_half(node, "shl") and is_op(inner, "convert") and inner.args[0].dtype is U16
+        )
+        narrows = node.op == "convert" and node.dtype is U16 and _shifts_half(inner, "shr")
+        x = known.get(inner.args[0]) if widens or narrows else None
+        if x is None or x.width < 16 or self.target.vector_bytes < 64:
+            return None
+        if widens:
+            halves = f.shuffle(x, None, [n // 2 if n % 2 else x.width for n in range(2 * x.width)])
+            return f.op(x.retyped("i32"), f"bitcast {halves} to {x.retyped('i32')}")
+        type_ = llvm.vector_type(2 * x.width, "i16")
+        return f.shuffle(f.op(type_, f"bitcast {x} to {type_}"), None, range(1, 2 * x.width, 2))
 
     def plain(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
         f = self.f
