@@ -29,7 +29,7 @@ def why_not_fused(module: Module, first: str, second: str, device: str = "cpu") 
             f"{a.name} and {b.name} are not fused: a loop or a branch holds one but not the other"
         )
     a, b = sorted((a, b), key=computation.instructions.index)
-    return _explain(computation, a, b, "gpu" if device.startswith("gpu") else "cpu")
+    return _explain(computation, a, b, pipeline.device)
 
 
 def _survivor(module: Module, original: Instruction) -> tuple[Computation, Instruction] | None:

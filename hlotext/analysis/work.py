@@ -9,6 +9,7 @@ from hlotext.ir import ops
 from hlotext.ir.module import Computation, Instruction
 from hlotext.ir.ops.base import Trait
 from hlotext.ir.shapes import Shape
+from hlotext.passes.fusion import roles
 from hlotext.passes.loops.state import trip_count
 from hlotext.passes.loops.trip_counts import stated_trip_count
 
@@ -19,7 +20,6 @@ VIEWS = (
 )
 """These take no kernel and no memory of their own."""
 CALLERS = (ops.While, ops.Conditional, ops.Call, ops.AsyncStart)
-_SLICING = (ops.Slice, ops.DynamicSlice, ops.Gather)
 
 
 def rounds_of(loop: Instruction) -> int | None:
@@ -89,7 +89,7 @@ def bytes_moved(i: Instruction) -> int:
 
 
 def _read(user: Instruction, x: Instruction) -> int:
-    if x is user.operands[0] and isinstance(user.op, _SLICING):
+    if x is user.operands[0] and isinstance(user.op, roles.SLICING):
         return user.shape.nbytes
     if x is user.operands[0] and isinstance(user.op, ops.DynamicUpdateSlice | ops.Scatter):
         return user.operands[-1].shape.nbytes * isinstance(user.op, ops.Scatter)

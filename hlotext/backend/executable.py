@@ -11,7 +11,7 @@ from hlotext.backend.arguments import argument_leaves, to_array
 from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Module
-from hlotext.ir.shapes import AnyShape, Shape
+from hlotext.ir.shapes import AnyShape, Shape, data_leaves
 
 if TYPE_CHECKING:
     from hlotext.backend.collectives.world import World
@@ -46,7 +46,7 @@ class Signature:
         self.nested_result = result
         self.parameters = [leaf for name, shape in parameters for leaf in _named(name, shape)]
         """The arrays to pass, depth first. Element 1 of a tuple `p` is named `p#1`."""
-        self.results = [leaf for leaf in result.leaves() if leaf.dtype.has_data]
+        self.results = data_leaves(result)
 
     @classmethod
     def of(cls, module: Module) -> Signature:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hlotext.backend.control_groups import group_folders, system_text
 from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError
 
@@ -58,17 +59,11 @@ def _machine_room(root: Path) -> Iterator[int]:
 
 
 def _cgroup_room(root: Path) -> Iterator[int]:
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount = root / "sys/fs/cgroup" / controllers
-        limit_file, use_file, cache = _CGROUP_V1 if controllers else _CGROUP_V2
-        group = Path(path.lstrip("/"))
-        for folder in (mount / part for part in (group, *group.parents)):
-            limit, use = _text(folder / limit_file).strip(), _text(folder / use_file).strip()
-            if limit.isdigit() and use.isdigit():
-                yield int(limit) - int(use) + _counters(folder / "memory.stat").get(cache, 0)
+    for folder, is_version_1 in group_folders("memory", root):
+        limit_file, use_file, cache = _CGROUP_V1 if is_version_1 else _CGROUP_V2
+        limit, use = (system_text(folder / name).strip() for name in (limit_file, use_file))
+        if limit.isdigit() and use.isdigit():
+            yield int(limit) - int(use) + _counters(folder / "memory.stat").get(cache, 0)
 
 
 def _address_space_room(root: Path) -> Iterator[int]:
@@ -81,12 +76,5 @@ def _address_space_room(root: Path) -> Iterator[int]:
 
 
 def _counters(path: Path) -> dict[str, int]:
-    rows = (line.split() for line in _text(path).splitlines())
+    rows = (line.split() for line in system_text(path).splitlines())
     return {row[0].rstrip(":"): int(row[1]) for row in rows if row[1:] and row[1].isdigit()}
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
 import sys
 from pathlib import Path
+
+from hlotext.backend.control_groups import group_folders, system_text
+from hlotext.rounding import ceil_div
 
 MAX_THREADS = 256
 
@@ -19,23 +21,10 @@ def usable_threads(root: Path = Path("/")) -> int:
 
 @functools.cache
 def _quotas(root: Path) -> list[int]:
-    quotas = [MAX_THREADS]
-    for line in _words(root / "proc/self/cgroup"):
-        _, controllers, path = (*line.split(":", 2), "", "")[:3]
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        for part in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controllers / part
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            numbers = [word for name in files for word in _words(folder / name)]
-            if len(numbers) == 2 and all(word.isdigit() and int(word) for word in numbers):
-                quotas.append(math.ceil(int(numbers[0]) / int(numbers[1])))
+    quotas = []
+    for folder, is_version_1 in group_folders("cpu", root):
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_version_1 else ("cpu.max",)
+        numbers = [word for name in files for word in system_text(folder / name).split()]
+        if len(numbers) == 2 and all(word.isdigit() and int(word) for word in numbers):
+            quotas.append(ceil_div(int(numbers[0]), int(numbers[1])))
     return quotas
-
-
-def _words(path: Path) -> list[str]:
-    try:
-        return path.read_text(errors="replace").split()
-    except OSError:
-        return []

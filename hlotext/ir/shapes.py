@@ -84,3 +84,8 @@ class TupleShape:
 
 
 AnyShape = Shape | TupleShape
+
+
+def data_leaves(shape: AnyShape) -> list[Shape]:
+    """The arrays inside, without the tokens."""
+    return [leaf for leaf in shape.leaves() if leaf.dtype.has_data]

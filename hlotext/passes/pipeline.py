@@ -166,7 +166,7 @@ class Pipeline:
         verify: bool = False,
     ) -> None:
         self.module, self._observer, self._verify = module, observer, verify
-        self._device = "gpu" if device.startswith("gpu") else "cpu"
+        self.device = "gpu" if device.startswith("gpu") else "cpu"
         self._disabled = {find_pass(name).name for name in disable}
         if "fusion" in self._disabled:
             self._disabled.add("row-fusion")
@@ -207,7 +207,7 @@ class Pipeline:
             if entry.name in self._disabled:
                 return False
             name = entry.name
-            changed = entry.run(self.module, *[self._device] * entry.takes_device)
+            changed = entry.run(self.module, *[self.device] * entry.takes_device)
         else:
             name, changed = getattr(entry, "__name__", "user pass"), entry(self.module) is not False
         if not changed:

@@ -135,8 +135,8 @@ class Workspace:
     def unset_parameters(self) -> list[str]:
         return [name for name, _ in self.parameters() if name not in self.state.inputs]
 
-    def compile(self, profile: bool = False) -> Executable:
-        return compile_module(self.module, self.state.device, Options(profile=profile))
+    def compile(self) -> Executable:
+        return compile_module(self.module, self.state.device, Options())
 
     def value_of(self, instruction: Instruction) -> tuple[list[Array], bool]:
         """Its arrays, from the interpreter, and whether made-up inputs went into them."""

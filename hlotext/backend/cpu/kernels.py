@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from hlotext.backend.cpu.matmul import RowProduct, emit_product, product_cycles, tiled_product
 from hlotext.backend.cpu.nests import emit_nest
-from hlotext.backend.cpu.ranges import Grid, Ranges, balanced, blocks, ceil_div
+from hlotext.backend.cpu.ranges import Grid, Ranges, balanced, blocks
 from hlotext.backend.cpu.scatter import emit_scatter
 from hlotext.backend.cpu.schedule import Schedule, choose_schedule
 from hlotext.backend.cpu.sorts import emit_sort
@@ -18,6 +18,7 @@ from hlotext.backend.kernel.index import Axis
 from hlotext.backend.kernel.partials import Partials
 from hlotext.backend.kernel.products import Product
 from hlotext.backend.kernel.program import Buffer, Kernel, Nest, Role, Scatter, Sort, volume
+from hlotext.rounding import ceil_div
 
 _BYTES_PER_CYCLE = 12
 _BLOCK_BYTES = 24 << 10
@@ -62,10 +63,7 @@ def _emit_alone(function: KernelFunction, nest: Nest) -> None:
         longest = max(nest.reduced, key=lambda axis: axis.extent)
         _emit_rows(function, [nest], (longest,), block, [])
         return
-    grid = _task_grid(schedule, tasks)
-    with function.worker(grid.count, cycles) as worker:
-        for task in worker.tasks():
-            emit_nest(worker.e, nest, grid.cell(worker.f, task), schedule)
+    _emit_tasks(function, nest, schedule, cycles)
 
 
 def _task_grid(schedule: Schedule, tasks: int) -> Grid:
@@ -146,7 +144,8 @@ def _emit_rows(
                 emit_nest(worker.e, found.clear, {})
             emitter.emit(grid.cell(worker.f, task))
     for found in partials.values():
-        _emit_finish(function, found.finish)
+        schedule = choose_schedule(found.finish, {}, function.target)
+        _emit_tasks(function, found.finish, schedule, schedule.cycles)
 
 
 class _BlockEmitter:
@@ -195,9 +194,8 @@ def _stage_cycles(nest: Nest, product: Product | None, target: Target) -> float:
     return max(choose_schedule(nest, {}, target).cycles, _memory_cycles(nest))
 
 
-def _emit_finish(function: KernelFunction, nest: Nest) -> None:
-    schedule = choose_schedule(nest, {}, function.target)
-    grid = _task_grid(schedule, function.task_count(schedule.cycles))
-    with function.worker(grid.count, schedule.cycles) as worker:
+def _emit_tasks(function: KernelFunction, nest: Nest, schedule: Schedule, cycles: float) -> None:
+    grid = _task_grid(schedule, function.task_count(cycles))
+    with function.worker(grid.count, cycles) as worker:
         for task in worker.tasks():
             emit_nest(worker.e, nest, grid.cell(worker.f, task), schedule)

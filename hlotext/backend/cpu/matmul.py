@@ -13,7 +13,7 @@ from hlotext.backend.cpu import llvm
 from hlotext.backend.cpu.llvm import Int, Value, as_value, scalar_type
 from hlotext.backend.cpu.micro_kernel import micro_kernel
 from hlotext.backend.cpu.nests import emit_nest
-from hlotext.backend.cpu.ranges import Grid, Ranges, blocks, ceil_div, round_up
+from hlotext.backend.cpu.ranges import Grid, Ranges, blocks
 from hlotext.backend.cpu.target import Target
 from hlotext.backend.cpu.tiling import Tiling
 from hlotext.backend.cpu.workers import KernelFunction, Worker
@@ -22,6 +22,7 @@ from hlotext.backend.kernel.index import Axis
 from hlotext.backend.kernel.products import Product, as_product
 from hlotext.backend.kernel.program import Buffer, Nest, Role, Store, volume
 from hlotext.ir.dtypes import F32, F64, S32
+from hlotext.rounding import ceil_div, round_up
 
 _SHORTEST_SIDE = 4
 _SHORT_SUM = 64
@@ -43,12 +44,11 @@ def product_cycles(product: Product, target: Target) -> float:
 
 
 def emit_product(kernel: KernelFunction, product: Product) -> None:
-    tiling = Tiling(
-        product, kernel.target, kernel.task_count(product_cycles(product, kernel.target), 2)
-    )
+    cycles = product_cycles(product, kernel.target)
+    tiling = Tiling(product, kernel.target, kernel.task_count(cycles, 2))
     batches = Grid(dict.fromkeys(product.batch, 1))
     tasks = batches.count * tiling.panels.count * tiling.tiles.count
-    with kernel.worker(tasks, product_cycles(product, kernel.target)) as worker:
+    with kernel.worker(tasks, cycles) as worker:
         emitter, f = ProductEmitter(worker, tiling, 1), worker.f
         for task in worker.tasks():
             panel = f.divide(task, tiling.tiles.count)

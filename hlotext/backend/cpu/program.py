@@ -32,6 +32,7 @@ from hlotext.backend.plan.steps import (
     arrays_of,
 )
 from hlotext.ir.module import Instruction, Module
+from hlotext.rounding import ceil_div
 from hlotext.syntax.header import Alias
 
 ENTRY = "hlotext_entry"
@@ -120,7 +121,7 @@ class Program:
         """Gives an estimate of the cycles. A loop that polls counts for one round."""
         if len(steps) <= _STEPS_PER_FUNCTION:
             return sum(self._step(f, step) + _STEP_CYCLES for step in steps)
-        cycles, size = 0.0, max(_STEPS_PER_FUNCTION, -(-len(steps) // _STEPS_PER_FUNCTION))
+        cycles, size = 0.0, max(_STEPS_PER_FUNCTION, ceil_div(len(steps), _STEPS_PER_FUNCTION))
         for start in range(0, len(steps), size):
             self._parts += 1
             part = self._function(f"steps.{self._parts}", "internal")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from hlotext.backend.cpu.llvm import Function, Int
 from hlotext.backend.kernel.index import Axis, Index, weighted_sum
+from hlotext.rounding import ceil_div, round_up
 
 
 class Range(NamedTuple):
@@ -23,14 +24,6 @@ Ranges = dict[Axis, Range]
 
 def whole(axis: Axis) -> Range:
     return Range(0, axis.extent, frozenset([axis.extent]))
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, b: int) -> int:
-    return ceil_div(a, b) * b
 
 
 def balanced(extent: int, most: int, multiple: int = 1) -> int:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from hlotext.backend.cpu.nests import emit_nest, loops
-from hlotext.backend.cpu.ranges import Grid, ceil_div
+from hlotext.backend.cpu.ranges import Grid
 from hlotext.backend.cpu.workers import KernelFunction
 from hlotext.backend.kernel.axes import simplify_axes
 from hlotext.backend.kernel.expr import Expr, Load, Substitution
 from hlotext.backend.kernel.program import Nest, Scatter, volume
+from hlotext.rounding import ceil_div
 
 _WINDOW_CYCLES = 10
 _LEAST_SHARED_WINDOW = 16

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from hlotext.backend.cpu.evaluator import MAX_SHUFFLED_STRIDE
-from hlotext.backend.cpu.ranges import ceil_div
 from hlotext.backend.cpu.target import Target
 from hlotext.backend.cpu.transposes import block_size
 from hlotext.backend.kernel.expr import MATH, Apply, Load
 from hlotext.backend.kernel.index import Axis, Dependencies, Index
 from hlotext.backend.kernel.program import Nest
+from hlotext.rounding import ceil_div
 
 _OP_CYCLES = 0.4
 _WEIGHTS = {**dict.fromkeys(MATH, 20), "div": 6, "sqrt": 8, "rem": 20}

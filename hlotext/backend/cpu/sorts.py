@@ -7,10 +7,11 @@ from collections.abc import Callable
 from hlotext.backend.cpu.evaluator import Evaluator
 from hlotext.backend.cpu.llvm import Function, Int, Unit, Value, parameters, scalar_type
 from hlotext.backend.cpu.nests import loops
-from hlotext.backend.cpu.ranges import Grid, ceil_div
+from hlotext.backend.cpu.ranges import Grid
 from hlotext.backend.cpu.workers import KernelFunction, Worker
 from hlotext.backend.kernel.expr import Load
 from hlotext.backend.kernel.program import Sort
+from hlotext.rounding import ceil_div
 
 _LEAST_RADIX_LENGTH = 64
 _DIGITS = 256

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from hlotext.backend.cpu.micro_kernel import Micro, tile_shape
 from hlotext.backend.cpu.pairs import in_pairs
-from hlotext.backend.cpu.ranges import Grid, balanced, ceil_div, round_up
+from hlotext.backend.cpu.ranges import Grid, balanced
 from hlotext.backend.cpu.target import Target
 from hlotext.backend.kernel.expr import Load, walk
 from hlotext.backend.kernel.index import Axis
 from hlotext.backend.kernel.products import Product
 from hlotext.backend.kernel.program import volume
+from hlotext.rounding import ceil_div, round_up
 
 _PANEL_BYTES = 256 << 10
 _PATCH_BYTES = 160 << 10
@@ -109,12 +110,10 @@ class Tiling:
     @property
     def cut_axis(self) -> Axis:
         """The innermost row axis that a strip does not take whole."""
-        cut = [axis for axis, size in self.strips.sizes.items() if size < axis.extent]
-        return (
-            cut[-1]
-            if cut and not self.left_strides
-            else list(self.strips.sizes)[-1 if self.left_strides else 0]
-        )
+        axes = list(self.strips.sizes)
+        if self.left_strides:
+            return axes[-1]
+        return next((a for a in reversed(axes) if self.strips.sizes[a] < a.extent), axes[0])
 
     def _taller(self, tasks: int) -> Grid:
         axis, sizes = self.cut_axis, self.strips.sizes

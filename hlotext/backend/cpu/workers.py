@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from hlotext.backend.cpu import pool
 from hlotext.backend.cpu.evaluator import Evaluator
 from hlotext.backend.cpu.llvm import Function, Int, Unit, Value, as_value, parameters, scalar_type
-from hlotext.backend.cpu.ranges import round_up
 from hlotext.backend.cpu.target import Target
 from hlotext.backend.kernel.program import Buffer
+from hlotext.rounding import round_up
 
 ALIGNMENT = 64
 _PARALLEL_CYCLES = 40_000

@@ -10,16 +10,13 @@ from hlotext.backend.gpu.cuda import C_TYPES, Code
 from hlotext.backend.gpu.evaluator import Access, Evaluator
 from hlotext.backend.kernel.expr import fits_32_bits
 from hlotext.backend.kernel.program import Buffer, Kernel, Nest, stage_loads
+from hlotext.rounding import round_up
 
 ALIGNMENT = 256
 WARP = 32
 BLOCK = 256
 MULTIPROCESSORS = 132
 """Those of an H100. Work is cut to fill them, which also fills any smaller card."""
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def power_of_two_above(number: int) -> int:
@@ -50,7 +47,7 @@ class Launches:
 
     def share(self, buffer: Buffer) -> None:
         self.scratch[buffer] = self.scratch_bytes
-        self.scratch_bytes += ceil_div(buffer.nbytes, ALIGNMENT) * ALIGNMENT
+        self.scratch_bytes += round_up(buffer.nbytes, ALIGNMENT)
 
     @contextlib.contextmanager
     def function(self, about: str, blocks: int, threads: int, *numbers: str) -> Iterator[Evaluator]:

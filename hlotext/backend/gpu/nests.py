@@ -7,7 +7,6 @@ from hlotext.backend.gpu.launches import (
     MULTIPROCESSORS,
     WARP,
     Launches,
-    ceil_div,
     global_thread,
     power_of_two_above,
 )
@@ -15,6 +14,7 @@ from hlotext.backend.gpu.reductions import Team, emit_result, pack_size
 from hlotext.backend.kernel.index import Axis
 from hlotext.backend.kernel.partials import Partials
 from hlotext.backend.kernel.program import Nest, volume
+from hlotext.rounding import ceil_div
 
 _FULL_BLOCKS = 4 * MULTIPROCESSORS
 _FULL_THREADS = _FULL_BLOCKS * BLOCK

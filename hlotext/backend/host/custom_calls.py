@@ -14,7 +14,7 @@ from hlotext.ir import dtypes, ops
 from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction
-from hlotext.ir.shapes import Shape
+from hlotext.ir.shapes import Shape, data_leaves
 
 if TYPE_CHECKING:
     from hlotext.backend.host import HostFunction
@@ -107,7 +107,7 @@ def custom_call_function(instruction: Instruction) -> HostFunction:
     if problem := custom_call_problem(instruction):
         raise HloError(problem, at=instruction.span)
     target = _target(instruction)
-    results = [leaf for leaf in instruction.shape.leaves() if leaf.dtype.has_data]
+    results = data_leaves(instruction.shape)
     if target in _REGISTERED:
         return _registered_function(instruction, results)
     if target == _UNINITIALISED:

@@ -13,7 +13,7 @@ from hlotext.ir import ops
 from hlotext.ir.attributes import Array
 from hlotext.ir.module import Instruction
 from hlotext.ir.patterns import simple_reducer
-from hlotext.ir.shapes import TupleShape
+from hlotext.ir.shapes import TupleShape, data_leaves
 
 
 @evaluates(ops.Tuple)
@@ -63,7 +63,7 @@ def _while(machine: Interpreter, root: Instruction, op: ops.While, state: Value)
 def _with_context(start: Instruction, sent: Value, result: Value) -> Value:
     assert isinstance(start.shape, TupleShape)
     context = TupleShape(start.shape.elements[2:])
-    zeros = [np.zeros(x.dims, x.dtype.numpy) for x in context.leaves() if x.dtype.has_data]
+    zeros = [np.zeros(x.dims, x.dtype.numpy) for x in data_leaves(context)]
     return (sent, result, *nest(context, iter(zeros)))
 
 

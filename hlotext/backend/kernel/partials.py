@@ -9,6 +9,7 @@ from hlotext.backend.kernel.expr import Expr, Load, binary
 from hlotext.backend.kernel.index import Axis
 from hlotext.backend.kernel.program import Buffer, Nest, Role, Store, volume
 from hlotext.ir.dtypes import PRED, U8
+from hlotext.rounding import round_up
 
 
 class Partials:
@@ -16,7 +17,7 @@ class Partials:
 
     def __init__(self, nest: Nest, part: Axis, name: str) -> None:
         # Parts lie in separate cache lines.
-        stride = -(-volume(nest.axes) // 16) * 16
+        stride = round_up(volume(nest.axes), 16)
         place = index.flatten([a.index for a in nest.axes], [a.extent for a in nest.axes])
         place += part.index * stride
         self.buffers: list[Buffer] = []

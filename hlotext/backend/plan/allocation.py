@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hlotext.backend.plan.steps import Place, Space, Storage, Stored
+from hlotext.rounding import round_up
 
 _SMALLEST_LODGER = 4096
 """Less than this is not worth searching the results for."""
@@ -74,5 +75,5 @@ def _lowest_gap(
     for start, size in sorted((p.offset, size) for p, size in taken if p[:2] == region[:2]):
         if offset + nbytes <= start:
             break
-        offset = max(offset, -(-(start + size) // alignment) * alignment)
+        offset = max(offset, round_up(start + size, alignment))
     return region._replace(offset=offset)

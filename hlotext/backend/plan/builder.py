@@ -30,7 +30,7 @@ from hlotext.backend.plan.steps import (
 from hlotext.ir import ops
 from hlotext.ir.attributes import Array, Literal
 from hlotext.ir.module import Computation, Instruction
-from hlotext.ir.shapes import AnyShape, Shape
+from hlotext.ir.shapes import data_leaves
 from hlotext.passes.loops import state as loop_state
 from hlotext.passes.loops.trip_counts import stated_trip_count
 from hlotext.syntax.header import Alias
@@ -45,10 +45,6 @@ def _flat(tree: Tree) -> list[Stored]:
     return [] if tree is None else [tree]
 
 
-def _leaves(shape: AnyShape) -> list[Shape]:
-    return [leaf for leaf in shape.leaves() if leaf.dtype.has_data]
-
-
 class PlanBuilder:
     def __init__(self, routine_for: Callable[[Instruction], Routine]) -> None:
         self._routine_for = routine_for
@@ -60,7 +56,7 @@ class PlanBuilder:
         self._constants: dict[Literal | int, Stored] = {}
 
     def build(self, entry: Computation, donated: Sequence[Alias]) -> Plan:
-        shapes = [(p.name, leaf) for p in entry.parameters for leaf in _leaves(p.shape)]
+        shapes = [(p.name, leaf) for p in entry.parameters for leaf in data_leaves(p.shape)]
         arguments = [
             self._new(name, leaf.nbytes, Place(Space.ARGUMENT, number))
             for number, (name, leaf) in enumerate(shapes)
@@ -132,11 +128,11 @@ class PlanBuilder:
             case ops.Conditional() as op:
                 return self._conditional(i, op, operands)
         if is_host_call(i):
-            outputs = [self._new(i.name, leaf.nbytes) for leaf in _leaves(i.shape)]
+            outputs = [self._new(i.name, leaf.nbytes) for leaf in data_leaves(i.shape)]
             inputs = _flat(tuple(operands))
             self._step(HostCall(i, inputs, outputs), inputs)
         elif not i.shape.nbytes:
-            outputs = [self._new(i.name, 0) for _ in _leaves(i.shape)]
+            outputs = [self._new(i.name, 0) for _ in data_leaves(i.shape)]
         else:
             outputs = self._run(i, operands)
         return nest(i.shape, iter(outputs))
@@ -270,5 +266,7 @@ def _changing(loop_instruction: Instruction) -> list[bool]:
     """For each array of a loop's state, whether a round may change it."""
     loop = loop_state.Loop.of(loop_instruction)
     if loop is None:
-        return [True] * len(_leaves(loop_instruction.shape))
-    return [not loop.is_invariant(n) for n, x in enumerate(loop.updates) for _ in _leaves(x.shape)]
+        return [True] * len(data_leaves(loop_instruction.shape))
+    return [
+        not loop.is_invariant(n) for n, x in enumerate(loop.updates) for _ in data_leaves(x.shape)
+    ]

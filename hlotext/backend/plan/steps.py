@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from hlotext.ir.attributes import Array
 from hlotext.ir.module import Instruction
-from hlotext.ir.shapes import Shape
+from hlotext.ir.shapes import Shape, data_leaves
 
 
 class Space(enum.Enum):
@@ -92,7 +92,7 @@ class HostCall:
     def shapes(self) -> list[Shape]:
         """Of the inputs, then of the outputs."""
         parts = (*self.instruction.operands, self.instruction)
-        return [leaf for x in parts for leaf in x.shape.leaves() if leaf.dtype.has_data]
+        return [leaf for x in parts for leaf in data_leaves(x.shape)]
 
 
 @dataclass(eq=False)

@@ -12,6 +12,7 @@ from hlotext.ir.module import Instruction
 from hlotext.passes.emitter import Emitter
 from hlotext.passes.queries import other_axes
 from hlotext.passes.rewriter import Rewriter, RuleSet
+from hlotext.rounding import ceil_div
 
 _MOST_PHASES = 9
 _LEAST_PRODUCTS = 1 << 22
@@ -38,7 +39,7 @@ def by_phases(b: Rewriter, root: Instruction, op: ops.Convolution) -> Instructio
     if w.rhs_reversal:
         kernel = b.add(ops.Reverse((at.kernel_spatial[number],)), kernel)
     axis, dims = at.output_spatial[number], root.dims
-    before, count, after = dims[:axis], -(-dims[axis] // w.lhs_dilate), dims[axis + 1 :]
+    before, count, after = dims[:axis], ceil_div(dims[axis], w.lhs_dilate), dims[axis + 1 :]
     parts = [
         b.reshape(_phase(b, root, kernel, number, phase, count), (*before, count, 1, *after))
         for phase in range(w.lhs_dilate)

@@ -13,6 +13,7 @@ from hlotext.ir.shapes import Shape, TupleShape
 from hlotext.passes.emitter import Emitter, State
 from hlotext.passes.queries import replaced
 from hlotext.passes.rewriter import Rewriter, RuleSet
+from hlotext.rounding import ceil_div
 
 rules = RuleSet()
 
@@ -68,7 +69,7 @@ def _threefry(b: Emitter, state: State, dims: Dims, is_wide: bool) -> tuple[Stat
 
 def _philox(b: Emitter, state: State, dims: Dims, is_wide: bool) -> tuple[State, Instruction]:
     size = math.prod(dims)
-    count = -(-size // (2 if is_wide else 4))
+    count = ceil_div(size, 2 if is_wide else 4)
 
     def counter(offset: Instruction) -> list[Instruction]:
         low = b.plus(offset, state[1])

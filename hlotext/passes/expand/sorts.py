@@ -12,6 +12,7 @@ from hlotext.passes.emitter import Emitter, State, index_type
 from hlotext.passes.queries import inverse, other_axes
 from hlotext.passes.rewriter import Rewriter, RuleSet
 from hlotext.passes.vectorise import can_vectorise, vectorise
+from hlotext.rounding import ceil_div
 
 rules = RuleSet()
 sort_on_keys = RuleSet()
@@ -44,7 +45,7 @@ def _few_of_many(b: Emitter, x: Instruction, op: ops.Topk) -> Instruction:
     """The first k elements lie in the k chunks whose own first element comes soonest."""
     (*outer, length), last = x.dims, len(x.dims) - 1
     chunk = 1 << (length // op.k).bit_length() // 2
-    count = -(-length // chunk)
+    count = ceil_div(length, chunk)
 
     def keys_of(values: Instruction, places: Instruction) -> Instruction:
         key = _ordered_bits(b, values, "TOTALORDER")

@@ -11,6 +11,7 @@ from hlotext.passes.algebra.arithmetic import right_identity
 from hlotext.passes.emitter import Emitter, index_type
 from hlotext.passes.queries import uniform_value
 from hlotext.passes.rewriter import Rewriter, RuleSet
+from hlotext.rounding import ceil_div
 
 _BLOCK = 8
 """A running total costs this many steps an element, at each of its levels."""
@@ -69,7 +70,7 @@ def _prefixes(b: Emitter, op: ops.Op, x: Instruction, init: Instruction, axis: i
     if length <= _BLOCK:
         window = [_trailing(length) if a == axis else WindowDimension() for a in range(len(x.dims))]
         return b.add(ops.ReduceWindow(tuple(window), b.reducer(op, x.dtype)), x, init)
-    count = -(-length // _BLOCK)
+    count = ceil_div(length, _BLOCK)
     padded = b.pad_axis(x, init, axis, 0, count * _BLOCK - length)
     within = _prefixes(b, op, b.reshape(padded, (*before, count, _BLOCK, *after)), init, axis + 1)
     ends = b.reshape(b.slice_axis(within, axis + 1, _BLOCK - 1, _BLOCK), (*before, count, *after))

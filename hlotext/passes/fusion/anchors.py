@@ -26,7 +26,6 @@ _MAX_INLINE_PARTS = 4
 _COSTLY_OPS = (Transcendental, ops.Power, ops.Divide, ops.Remainder, ops.Atan2, ops.Gather)
 _MOST_SEARCHED = 100
 _MANY_UPDATES = 4096
-_SLICING = (ops.Slice, ops.DynamicSlice, ops.Gather)
 _WHOLE_ARRAY = roles.UPDATING | {ops.Sort}
 _SAME_INDEX = ELEMENTWISE | {ops.Reshape, ops.BitcastConvert}
 
@@ -102,7 +101,7 @@ class Anchors:
                 new = [x for x in waiting.pop().operands if x in self._cones and x not in found]
                 found.update(new)
                 waiting += new
-            slices = [x for x in found if isinstance(x.op, _SLICING)]
+            slices = [x for x in found if isinstance(x.op, roles.SLICING)]
             if sum(_viewed(x.operands[0]) is _viewed(update.operands[0]) for x in slices) > 1:
                 yield values
 
@@ -118,7 +117,11 @@ class Anchors:
 
     def _is_read_late(self, i: Instruction, accesses: set[Access]) -> bool:
         """Whether it slices an array that is updated in place before some user has run."""
-        at = self._updated_at.get(_viewed(i.operands[0])) if isinstance(i.op, _SLICING) else None
+        at = (
+            self._updated_at.get(_viewed(i.operands[0]))
+            if isinstance(i.op, roles.SLICING)
+            else None
+        )
         return at is not None and any(self._position[a.anchor] >= at for a in accesses)
 
     def _visit(self, i: Instruction, accesses: set[Access]) -> None:

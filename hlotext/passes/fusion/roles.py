@@ -16,6 +16,7 @@ MOVEMENT = frozenset(
 )
 """These only change an index, so every user repeats them for free."""
 REDUCING = frozenset({ops.Reduce, ops.ReduceWindow, ops.Dot, ops.Convolution})
+SLICING = (ops.Slice, ops.DynamicSlice, ops.Gather)
 UPDATING = frozenset({ops.DynamicUpdateSlice, ops.Scatter})
 _OTHERS = {ops.Pad, ops.Concatenate, ops.Gather, ops.Sort}
 _CORE = (ELEMENTWISE - {ops.StochasticConvert}) | MOVEMENT | REDUCING | UPDATING | _OTHERS

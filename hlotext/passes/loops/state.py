@@ -9,6 +9,7 @@ from hlotext.ir.module import Computation, Instruction
 from hlotext.ir.shapes import TupleShape
 from hlotext.passes.emitter import Emitter, State
 from hlotext.passes.queries import integer_value
+from hlotext.rounding import ceil_div
 
 
 class Loop:
@@ -134,4 +135,4 @@ def _rounds(first: int, last: int, step: int, direction: str) -> int | None:
     distance = (last - first) * sign + (direction in ("LE", "GE"))
     if distance <= 0:
         return 0
-    return -(-distance // abs(step)) if step * sign > 0 else None
+    return ceil_div(distance, abs(step)) if step * sign > 0 else None
