@@ -1,9 +1,11 @@
 """What can be proved of the GPU backend without a GPU. The other files run it on gpu-sim."""
 
 import ctypes
+import gc
 import inspect
 import re
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -23,9 +25,11 @@ from test_kernels import CASES
 import hlotext
 from hlotext.backend.executable import Options
 from hlotext.backend.gpu import cupy_device, gpu_program, nvrtc, simulator_build
+from hlotext.backend.gpu.fft import transform
 from hlotext.backend.gpu.launches import MULTIPROCESSORS
 from hlotext.backend.gpu.program import Program
 from hlotext.backend.gpu.routines import COMPUTE_32F, COMPUTE_TF32, as_gemm
+from hlotext.ir import ops
 
 WORKLOADS = ROOT / "benchmarks/workloads"
 BRANCHES = """x = f32[40,40] parameter(0) y = f32[50,30] parameter(1)
@@ -169,7 +173,7 @@ def test_a_visit_to_the_host_shows_in_the_plan():
     ],
 )
 def test_what_is_missing_is_named(tmp_path, status, driver, message):
-    mock = f"""
+    source = f"""
 class cuda:
     class runtime:
         class CUDARuntimeError(Exception):
@@ -178,7 +182,7 @@ class cuda:
             raise cuda.runtime.CUDARuntimeError()
         def driverGetVersion():
             return {driver}"""
-    (tmp_path / "cupy.py").write_text(mock if status else "raise ImportError('none here')")
+    (tmp_path / "cupy.py").write_text(source if status else "raise ImportError('none here')")
     done = command(
         "hlorun", "examples/add.hlo", "--device=gpu", env={"PYTHONPATH": str(tmp_path)}, status=1
     )
@@ -204,7 +208,8 @@ CUPY_CALLS = {
     "cuda.get_current_stream": [],
     "cuda.runtime.memGetInfo": [],
     "cuda.runtime.runtimeGetVersion": [],
-    **{f"fft.{name}n": ["a", "s", "axes"] for name in ("fft", "ifft", "rfft", "irfft")},
+    **{f"fft.{name}n": ["a", "s", "axes"] for name in ("fft", "ifft", "rfft")},
+    "fft.irfft": ["a", "n"],
 }
 
 
@@ -229,6 +234,47 @@ def test_cublas_prototypes_fit_the_header():
         declared = re.search(rf"\b{name}\(([^)]*)\)", headers[0].read_text())[1].split(",")
         sizes = [max([4, *(n for word, n in widths.items() if word in x)]) for x in declared]
         assert sizes == list(map(ctypes.sizeof, types)), name
+
+
+@pytest.fixture
+def mocked_libraries(monkeypatch):
+    """CuPy and cuBLAS as mocks that only record their calls."""
+    cupy, cublas = mock.MagicMock(ndarray=type("ndarray", (), {})), mock.Mock()
+    cupy.cuda.Device().compute_capability = "90"
+    cupy.cuda.runtime.runtimeGetVersion.return_value = 13000
+    cupy.cuda.alloc().ptr = 4096
+    monkeypatch.setattr(cupy_device, "import_cupy", lambda: cupy)
+    monkeypatch.setattr(cupy_device, "_call_cublas", cublas)
+    monkeypatch.setattr(nvrtc, "cubin", lambda *_: b"")
+    return cupy, cublas
+
+
+def test_calls_never_wait_for_the_whole_gpu(mocked_libraries):
+    cupy, cublas = mocked_libraries
+    text = """x = f32[256,256] parameter(0)
+    y = dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={0} z = tanh(y)"""
+    for _ in range(2):
+        run = hlotext.compile(entry(text), "gpu")
+        for _ in range(3):
+            run(np.ones((256, 256), np.float32))
+        del run
+        gc.collect()
+    stream, names = cupy.cuda.Stream(), [call.args[0] for call in cublas.call_args_list]
+    assert (stream.begin_capture.call_count, stream.end_capture().launch.call_count) == (2, 4)
+    assert set(names) == set(cupy_device.CUBLAS_FUNCTIONS)
+    assert names.count("cublasCreate_v2") == 1
+    cupy.cuda.Device().synchronize.assert_not_called()
+
+
+@pytest.mark.parametrize("lengths", [(8,), (7,), (1,), (4, 6), (3, 4, 5)])
+def test_cufft_gets_only_spectra_of_real_signals(lengths):
+    dims, library = (2, *lengths[:-1], lengths[-1] // 2 + 1), mock.Mock(wraps=np.fft)
+    x = np.random.default_rng(0).standard_normal((*dims, 2)).view(complex)[..., 0]
+    wanted, before = np.fft.irfftn(x, lengths, range(1, x.ndim)), x.copy()
+    np.testing.assert_allclose(transform(library, ops.Fft("IRFFT", lengths), x), wanted)
+    given = library.irfft.call_args.args[0]
+    np.testing.assert_allclose(given, np.fft.rfft(wanted))
+    assert_same(x, before)
 
 
 @pytest.mark.parametrize("device", ["gpu"], indirect=True)

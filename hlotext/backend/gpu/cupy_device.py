@@ -1,18 +1,25 @@
-"""The only code that needs a real GPU: CuPy for memory, streams and kernels, and cuBLAS."""
+"""The only code that needs a real GPU: CuPy for memory, streams and kernels, and cuBLAS.
+
+Nothing here may wait for the whole device, as cublasDestroy does too: that would break the capture
+of a graph in another thread.
+"""
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import functools
 import tempfile
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from hlotext.backend.gpu import nvrtc
 from hlotext.backend.gpu.device import Memory
+from hlotext.backend.gpu.fft import transform
 from hlotext.backend.gpu.launches import Launch
 from hlotext.backend.gpu.routines import COMPUTE_32F, COMPUTE_TF32
 from hlotext.backend.gpu.streams import STREAMS
@@ -27,11 +34,15 @@ _INSTEAD = "to run without a GPU, use --device=cpu"
 _OLD_DRIVER = 35
 _DLPACK_CUDA = 2
 _WORKSPACE_BYTES = 32 << 20
+_NO_NARROW_SUMS = 16
+"""CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION, or parts of a 16-bit dot add in 16 bits."""
+_IDLE_HANDLES = collections.defaultdict[int, list[ctypes.c_void_p]](list)
+"""For each GPU, the cuBLAS handles of queues that are gone."""
 _POINTER, _INT, _LONG = ctypes.c_void_p, ctypes.c_int, ctypes.c_longlong
 _MATRIX = (_POINTER, _INT, _INT, _LONG)
 CUBLAS_FUNCTIONS = {
     "cublasCreate_v2": (_POINTER,),
-    "cublasDestroy_v2": (_POINTER,),
+    "cublasSetMathMode": (_POINTER, _INT),
     "cublasSetStream_v2": (_POINTER, _POINTER),
     "cublasSetWorkspace_v2": (_POINTER, _POINTER, ctypes.c_size_t),
     "cublasGemmStridedBatchedEx": (
@@ -149,8 +160,23 @@ class CupyDevice:
     def as_array(self, memory: Memory, shape: Shape) -> Any:
         return self.cupy.ndarray(shape.dims, _cupy_type(shape), pointer_to(memory))
 
+    def current(self) -> AbstractContextManager[object]:
+        device: AbstractContextManager[object] = self._device
+        return device
+
     def synchronise(self) -> None:
-        self._device.synchronize()
+        self.cupy.cuda.get_current_stream().synchronize()
+
+    def lend_handle(self, queue: CupyQueue) -> ctypes.c_void_p:
+        idle = _IDLE_HANDLES[self._device.id]
+        try:
+            handle = idle.pop()
+        except IndexError:
+            handle = ctypes.c_void_p()
+            _call_cublas("cublasCreate_v2", ctypes.byref(handle))
+            _call_cublas("cublasSetMathMode", handle, _NO_NARROW_SUMS)
+        weakref.finalize(queue, idle.append, handle)
+        return handle
 
 
 def _cupy_type(shape: Shape) -> np.dtype[Any]:
@@ -201,10 +227,9 @@ class CupyQueue:
 
     def gemm(self, stream: int, arguments: Sequence[Any]) -> None:
         if stream not in self._handles:
-            handle, workspace = ctypes.c_void_p(), self._device.allocate(_WORKSPACE_BYTES)
+            handle = self._device.lend_handle(self)
+            workspace = self._device.allocate(_WORKSPACE_BYTES)
             self._device.synchronise()  # The pool may hand out memory that other work still uses.
-            _call_cublas("cublasCreate_v2", ctypes.byref(handle))
-            weakref.finalize(self, _cublas().cublasDestroy_v2, handle).atexit = False
             _call_cublas("cublasSetStream_v2", handle, self._streams[stream].ptr)
             _call_cublas("cublasSetWorkspace_v2", handle, workspace.address, workspace.nbytes)
             self._handles[stream] = handle, workspace
@@ -219,11 +244,9 @@ class CupyQueue:
     def fft(self, instruction: Instruction, target: Memory, source: Memory) -> None:
         op, device = instruction.op, self._device
         assert isinstance(op, ops.Fft)
-        transform = getattr(device.cupy.fft, f"{op.fft_type.lower()}n")
         with self._streams[0]:
             x = device.as_array(source, instruction.operands[0].array)
-            result = transform(x, op.fft_length, tuple(range(-len(op.fft_length), 0)))
-            device.as_array(target, instruction.array)[...] = result
+            device.as_array(target, instruction.array)[...] = transform(device.cupy.fft, op, x)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         stream = self._streams[0]

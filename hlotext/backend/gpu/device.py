@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from hlotext.backend.gpu.launches import Launch
@@ -71,4 +72,8 @@ class Device(Protocol):
 
     def as_array(self, memory: Memory, shape: Shape) -> Any: ...
 
-    def synchronise(self) -> None: ...
+    def current(self) -> AbstractContextManager[object]:
+        """Makes this the calling thread's GPU. A new thread starts on the first."""
+
+    def synchronise(self) -> None:
+        """Wait for the caller's work, and so for the calls that it has ended."""

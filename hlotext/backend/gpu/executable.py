@@ -65,7 +65,8 @@ class GpuExecutable(Executable):
         return self.signature.nest(self.run(self.signature.leaves(args)))
 
     def run(self, arrays: list[Array]) -> list[Array]:
-        return self._run(arrays, None)
+        with self._device.current():
+            return self._run(arrays, None)
 
     def _run(self, values: Sequence[Any], events: list[Event] | None) -> list[Any]:
         device, shapes = self._device, self.signature.results
@@ -97,7 +98,7 @@ class GpuExecutable(Executable):
         if number not in self._plan.donated.values():
             own = memory or self._staged(runner, Space.ARGUMENT, number, shape.nbytes)
         elif memory is None or _overlaps(number, resident):
-            own = self._device.allocate(shape.nbytes)
+            own = self._allocate_for(runner, shape.nbytes)
         else:
             own = memory
         if memory is None:
@@ -116,8 +117,13 @@ class GpuExecutable(Executable):
     def _staged(self, runner: Runner, space: Space, number: int, nbytes: int) -> Memory:
         """The same memory in every call, so that a graph can be replayed."""
         if (space, number) not in runner.staging:
-            runner.staging[space, number] = self._device.allocate(nbytes)
+            runner.staging[space, number] = self._allocate_for(runner, nbytes)
         return runner.staging[space, number]
+
+    def _allocate_for(self, runner: Runner, nbytes: int) -> Memory:
+        memory = self._device.allocate(nbytes)
+        runner.queue.begin()  # Work that another thread has just started may still be using it.
+        return memory
 
     def repeatable(self, arrays: list[Array]) -> Callable[[], object]:
         memory = [self._device.allocate(array.nbytes) for array in arrays]
@@ -137,7 +143,8 @@ class GpuExecutable(Executable):
 
     def timed_run(self, arrays: list[Array]) -> list[Event]:
         events: list[Event] = []
-        self._run(arrays, events)
+        with self._device.current():
+            self._run(arrays, events)
         return events
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import ctypes
 import functools
 import threading
@@ -14,10 +15,10 @@ import numpy as np
 
 from hlotext.backend.gpu import simulator_build
 from hlotext.backend.gpu.device import Memory
+from hlotext.backend.gpu.fft import transform
 from hlotext.backend.gpu.launches import ALIGNMENT, Launch
 from hlotext.backend.gpu.routines import DATA_TYPES
 from hlotext.backend.gpu.streams import STREAMS
-from hlotext.backend.host.fft import fft_function
 from hlotext.backend.memory import require_memory
 from hlotext.ir import ops
 from hlotext.ir.attributes import Array
@@ -58,6 +59,9 @@ class SimulatedDevice:
     def as_array(self, memory: Memory, shape: Shape) -> Array:
         start = memory.address - memory.owner.ctypes.data
         return np.ndarray(shape.dims, shape.dtype.numpy, memory.owner, start)
+
+    def current(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
 
     def synchronise(self) -> None:
         """A queue has run all its work by the time its call ends."""
@@ -150,9 +154,9 @@ class SimulatedQueue:
         assert isinstance(instruction.op, ops.Fft)
         x = np.empty(instruction.operands[0].dims, instruction.operands[0].dtype.numpy)
         self.download(x, source)
-        self.upload(
-            target, np.ascontiguousarray(fft_function(instruction.op, instruction.array)([x])[0])
-        )
+        with np.errstate(all="ignore"):
+            result = transform(np.fft, instruction.op, x)
+        self.upload(target, np.ascontiguousarray(result, instruction.dtype.numpy))
 
     def mark(self) -> float:
         self.end()
