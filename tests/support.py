@@ -130,6 +130,8 @@ LOW_THRESHOLDS = {
         "_TILE_ROWS": 20,
         "_DEEP_TILE_ROWS": 64,
         "_STRIDED_DEPTH": 16,
+        "_SHORT_DEPTH": 20,
+        "_FEW_ROWS": 6,
     },
     "backend.cpu.program": {"_STEPS_PER_FUNCTION": 5, "_LARGEST_PLAIN_COPY": 64},
     "backend.cpu.schedule": {"_WORTH_WIDENING": 1, "_LIGHT_WORK": 3},

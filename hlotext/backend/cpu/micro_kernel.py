@@ -16,8 +16,11 @@ from hlotext.backend.cpu.llvm import (
     vector_type,
 )
 from hlotext.backend.cpu.target import Target
-from hlotext.ir.dtypes import DType
+from hlotext.ir.dtypes import F32, DType
+from hlotext.rounding import ceil_div
 
+_PANEL_ROW_BYTES = 256
+_UNROLLED_STEPS = 2
 _PAIR_SUMS = {
     4: "llvm.x86.sse2.pmadd.wd",
     8: "llvm.x86.avx2.pmadd.wd",
@@ -25,10 +28,24 @@ _PAIR_SUMS = {
 }
 
 
-def tile_shape(vectors: int, target: Target) -> tuple[int, int]:
-    """The rows and vectors of sums that fit the registers, with up to this many vectors."""
-    vectors = min(vectors, target.registers // 8)
-    return min(target.registers * 3 // 4 // vectors, 8), vectors
+def widest_panel(dtype: DType) -> int:
+    return _PANEL_ROW_BYTES // dtype.nbytes
+
+
+def pass_width(dtype: DType, target: Target) -> int:
+    """The most columns whose sums are in registers at one time."""
+    return target.registers // 8 * target.lanes(dtype)
+
+
+def pass_height(dtype: DType, width: int, target: Target) -> int:
+    """The rows of sums that fit the registers, for a panel of this width."""
+    vectors = min(width, pass_width(dtype, target)) // target.lanes(dtype)
+    return min(target.registers * 3 // 4 // vectors, 8)
+
+
+def is_worth_unrolling(target: Target) -> bool:
+    """With few registers a step is so short that the loop's own instructions hold it up."""
+    return target.registers < 32
 
 
 class Micro(NamedTuple):
@@ -38,12 +55,20 @@ class Micro(NamedTuple):
     is_paired: bool = False
     """Each element of a factor is two 16-bit ones, and both products go into the sum."""
     prefetched_lines: int = 1
-    """For each step of the sum. Passes over later rows fetch the following lines."""
+    """For each step of the sum. Later passes fetch the following lines."""
+    is_unrolled: bool = False
+    """Only for a left step of 1 and a right step of `width`, which then are constants."""
 
     @property
     def name(self) -> str:
         lines = f".ahead{self.prefetched_lines}" * (self.prefetched_lines != 1)
-        return f"multiply.{self.dtype}.{self.height}x{self.width}{'.pairs' * self.is_paired}{lines}"
+        kind = ".pairs" * self.is_paired + lines + ".unrolled" * self.is_unrolled
+        return f"multiply.{self.dtype}.{self.height}x{self.width}{kind}"
+
+
+def commonest_micros(target: Target) -> list[Micro]:
+    widths, unrolls = {pass_width(F32, target), widest_panel(F32)}, is_worth_unrolling(target)
+    return [Micro(F32, pass_height(F32, x, target), x, is_unrolled=unrolls) for x in sorted(widths)]
 
 
 def micro_kernel(unit: Unit, micro: Micro, target: Target, linkage: str = "internal") -> str:
@@ -64,6 +89,8 @@ def micro_kernel(unit: Unit, micro: Micro, target: Target, linkage: str = "inter
 class _MicroWriter:
     def __init__(self, f: Function, micro: Micro, target: Target) -> None:
         self._f, self._micro, self._lanes = f, micro, target.lanes(micro.dtype)
+        self._given = {x.ref.removeprefix("%"): x for x in f.parameters}
+        self._span = min(micro.width, pass_width(micro.dtype, target))
         self._element = scalar_type(micro.dtype)
         self._vector = vector_type(self._lanes, self._element)
 
@@ -71,38 +98,62 @@ class _MicroWriter:
         return self._f.offset(base, self._f.multiply(count, step), self._element)
 
     def write(self) -> None:
-        f, (dtype, height, width, *_) = self._f, self._micro
-        sums, adds, left, row_step, left_step, right, right_step, ahead, ahead_step, rows, depth = (
-            f.parameters
-        )
+        f, (_, height, width, *_), span = self._f, self._micro, self._span
+        left, row_step, rows = (self._given[name] for name in ("left", "row_step", "rows"))
         with f.loop(0, rows, height, "row") as top:
-            last, corner = f.add(rows, -1), self._at(sums, top, width)
+            last = f.add(rows, -1)
             lines = [self._at(left, f.least(f.add(top, n), last), row_step) for n in range(height)]
-            places = range(0, height * width, self._lanes)
-            totals = [f.variable(constant(0, self._vector), "sum") for _ in places]
-            with f.when(adds):
-                for total, place in zip(totals, places, strict=True):
-                    total.set(f.load(self._vector, self._at(corner, place), dtype.nbytes))
-            fetched = self._lines_of_pass(ahead, top)
-            with f.loop(0, depth, hint="k") as k:
-                for line in range(self._micro.prefetched_lines):
-                    f.prefetch(f.offset(self._at(fetched, k, ahead_step), 64 * line), 2)
-                along = f.multiply(k, left_step)
-                self._step(
-                    [self._at(x, along) for x in lines], self._at(right, k, right_step), totals
-                )
-            for total, place in zip(totals, places, strict=True):
-                f.store(total.get(), self._at(corner, place), dtype.nbytes)
+            passed = f.multiply(f.divide(top, height), ceil_div(width, span))
+            with f.loop(0, width - width % span, span, "column") as column:
+                self._pass(lines, top, column, span, f.add(passed, f.divide(column, span)))
+            if rest := width % span:
+                self._pass(lines, top, width - rest, rest, f.add(passed, width // span))
         f.give()
 
-    def _lines_of_pass(self, ahead: Value, top: Int) -> Value:
+    def _pass(self, lines: list[Value], top: Int, column: Int, span: int, number: Int) -> None:
+        """The whole depth, for as many sums as the registers hold."""
+        f, given, (dtype, height, width, *_) = self._f, self._given, self._micro
+        corner = self._at(self._at(given["sums"], top, width), column)
+        places = [row * width + n for row in range(height) for n in range(0, span, self._lanes)]
+        totals = [f.variable(constant(0, self._vector), "sum") for _ in places]
+        with f.when(given["adds"]):
+            for total, place in zip(totals, places, strict=True):
+                total.set(f.load(self._vector, self._at(corner, place), dtype.nbytes))
+        self._steps(lines, self._at(given["right"], column), totals, *self._fetched(number))
+        for total, place in zip(totals, places, strict=True):
+            f.store(total.get(), self._at(corner, place), dtype.nbytes)
+
+    def _fetched(self, number: Int) -> tuple[Value, Value]:
+        """What a pass prefetches, and the step. That is zero once the next panel is covered."""
         f, micro = self._f, self._micro
-        passed = f.multiply(f.divide(top, micro.height), 64 * micro.prefetched_lines)
-        return f.offset(ahead, f.least(passed, micro.width * micro.dtype.nbytes))
+        start = f.multiply(number, 64 * micro.prefetched_lines)
+        end = micro.width * micro.dtype.nbytes
+        step = f.select(f.compare("sle", start, end), self._given["ahead_step"], 0)
+        return f.offset(self._given["ahead"], f.least(start, end)), step
+
+    def _steps(
+        self, lines: list[Value], right: Value, totals: list[Variable], ahead: Value, step: Value
+    ) -> None:
+        f, given, micro = self._f, self._given, self._micro
+        done: Int = 0
+        if micro.is_unrolled:
+            whole = f.binary("and", given["depth"], -_UNROLLED_STEPS)
+            done = f.select(f.compare("eq", step, 0), whole, 0)
+            with f.loop(0, done, _UNROLLED_STEPS, "k", may_be_empty=True) as first:
+                for k in (f.add(first, n) for n in range(_UNROLLED_STEPS)):
+                    lefts = [self._at(x, k) for x in lines]
+                    self._step(lefts, self._at(right, k, micro.width), totals)
+        rest = f.subtract(given["depth"], done)
+        with f.loop(done, rest, hint="k", may_be_empty=micro.is_unrolled) as k:
+            for line in range(micro.prefetched_lines):
+                f.prefetch(f.offset(self._at(ahead, k, step), 64 * line), 2)
+            along = f.multiply(k, given["left_step"])
+            lefts = [self._at(x, along) for x in lines]
+            self._step(lefts, self._at(right, k, given["right_step"]), totals)
 
     def _step(self, lefts: list[Value], right: Value, totals: list[Variable]) -> None:
         f, micro, remaining = self._f, self._micro, iter(totals)
-        places = range(0, micro.width, self._lanes)
+        places = range(0, len(totals) // len(lefts) * self._lanes, self._lanes)
         columns = [f.load(self._vector, self._at(right, n), micro.dtype.nbytes) for n in places]
         for left in lefts:
             factor = f.splat(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from hlotext.backend.cpu.micro_kernel import tile_shape
+from hlotext.backend.cpu.micro_kernel import pass_width
 from hlotext.backend.cpu.target import Target
 from hlotext.ir import ops
 from hlotext.ir.dtypes import F32, F64
@@ -31,7 +31,7 @@ def pack_constant_weights(module: Module, target: Target) -> None:
             or weights.dtype not in (F32, F64)
         ):
             return None
-        width, (column, summed) = tile_shape(1 << 30, target)[1] * target.lanes(weights.dtype), axes
+        width, (column, summed) = pass_width(weights.dtype, target), axes
         if array.shape[column] % width:
             return None
         if (weights, axes) not in packed:

@@ -12,7 +12,7 @@ import numpy as np
 
 from hlotext.backend.cpu import bridge, machine, pool
 from hlotext.backend.cpu.llvm import Unit
-from hlotext.backend.cpu.micro_kernel import Micro, micro_kernel, tile_shape
+from hlotext.backend.cpu.micro_kernel import commonest_micros, micro_kernel
 from hlotext.backend.cpu.target import host_target
 from hlotext.backend.cpu.transposes import transposer
 from hlotext.ir.attributes import Array
@@ -31,9 +31,8 @@ class Runtime:
         unit, target = Unit(), host_target()
         pool.PoolWriter(unit, target, "").write()
         bridge.BridgeWriter(unit).write()
-        height, vectors = tile_shape(target.registers, target)
-        micro = Micro(F32, height, vectors * target.lanes(F32))
-        self.kernels = [micro_kernel(unit, micro, target, ""), transposer(unit, F32, target, "")]
+        micros = [micro_kernel(unit, micro, target, "") for micro in commonest_micros(target)]
+        self.kernels = [*micros, transposer(unit, F32, target, "")]
         """Most modules with a product need these, and LLVM takes long over them."""
         python = {
             name: _address(getattr(ctypes.pythonapi, name)) for name in bridge.PYTHON_FUNCTIONS

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from hlotext.backend.cpu.micro_kernel import Micro, tile_shape
+from hlotext.backend.cpu.micro_kernel import (
+    Micro,
+    is_worth_unrolling,
+    pass_height,
+    pass_width,
+    widest_panel,
+)
 from hlotext.backend.cpu.pairs import in_pairs
 from hlotext.backend.cpu.ranges import Grid, balanced
 from hlotext.backend.cpu.target import Target
@@ -18,6 +24,8 @@ _TILE_ROWS = 96
 _DEEP_TILE_ROWS = 384
 """With a sum in several parts the panels are packed again for each tile, so tiles are taller."""
 _STRIDED_DEPTH = 256
+_SHORT_DEPTH = 256
+_FEW_ROWS = 48
 _CACHE_SET_BYTES = 1024
 """Rows a multiple of this apart evict each other from the first-level cache."""
 
@@ -32,15 +40,18 @@ class Tiling:
         product = paired[0] if paired else product
         self.product, self.dtype = product, product.left.dtype
         lanes, reduced = target.lanes(self.dtype), product.nest.reduced
-        widest = tile_shape(1 << 30, target)[1] * lanes
-        self.panels = Grid.of_volume(product.columns, widest, lanes)
-        self.width = round_up(self.panels.volume, lanes)
-        self.micro_rows = tile_shape(self.width // lanes, target)[0]
         self.left_strides = self._left_strides(
             product.rows[-1] if rows is None else list(rows.sizes)[-1]
         )
         if rows is None and len(product.rows) > 1 and product.rows[-1].extent < _TILE_ROWS:
             self.left_strides = None
+        self._span, self._unrolls = pass_width(self.dtype, target), is_worth_unrolling(target)
+        widest = self._span if rows else self._widest()
+        self.panels = Grid.of_volume(
+            product.columns, widest, self._span if widest > self._span else lanes
+        )
+        self.width = round_up(self.panels.volume, lanes)
+        self.micro_rows = pass_height(self.dtype, self.width, target)
         most = _PANEL_BYTES // (widest * self.dtype.nbytes)
         self.gathers_by_columns = not self.left_strides and self._left_lies_along_rows()
         if self.gathers_by_columns or (self.left_strides and self.left_strides[1] != 1):
@@ -51,6 +62,17 @@ class Tiling:
             self.tiles = self._taller(tasks)
         self.right_step = self._right_step()
         self.right_stride = self.right_step if self._reads_right_in_place() else None
+
+    def _widest(self) -> int:
+        """A panel of several passes shares the work of gathering a tile, and of storing one.
+
+        Where that work is small, a panel of one pass is better, because it is read in order.
+        """
+        product = self.product
+        is_plain = self.left_strides and volume(product.nest.reduced) > _SHORT_DEPTH
+        if is_plain or volume(product.rows) <= _FEW_ROWS:
+            return self._span
+        return widest_panel(self.dtype)
 
     def _left_strides(self, row: Axis) -> tuple[int, int] | None:
         """The steps along a row and along the sum, if the left factor can be read in place."""
@@ -90,9 +112,11 @@ class Tiling:
         return is_packed or rows <= (2 if collides else 8) * self.micro_rows
 
     def micro(self, height: int) -> Micro:
-        passes = ceil_div(self.strips.volume, self.micro_rows)
+        passes = ceil_div(self.strips.volume, self.micro_rows) * ceil_div(self.width, self._span)
         lines = ceil_div(self.width * self.dtype.nbytes, 64 * passes) if passes < 3 else 1
-        return Micro(self.dtype, height, self.width, self.views is not None, lines)
+        is_dense = self.left_strides[1] == 1 if self.left_strides else not self.gathers_by_columns
+        is_unrolled = self._unrolls and is_dense and self.right_stride in (None, self.width)
+        return Micro(self.dtype, height, self.width, self.views is not None, lines, is_unrolled)
 
     def _rows_for(self, tasks: int) -> int:
         others = volume(self.product.batch) * self.panels.count
