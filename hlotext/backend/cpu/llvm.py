@@ -192,8 +192,11 @@ class Function:
         steps = as_value(count)
         return self.op(steps.retyped("ptr"), f"getelementptr {element}, {base}, {steps}", "p")
 
-    def load(self, type_: str, pointer: Value, align: int | None = None) -> Value:
-        return self.op(type_, f"load {type_}, {pointer}" + (f", align {align}" if align else ""))
+    def load(
+        self, type_: str, pointer: Value, align: int | None = None, is_volatile: bool = False
+    ) -> Value:
+        text = f"load {'volatile ' * is_volatile}{type_}, {pointer}"
+        return self.op(type_, text + (f", align {align}" if align else ""))
 
     def store(self, value: Value, pointer: Value, align: int | None = None) -> None:
         self.do(f"store {value}, {pointer}" + (f", align {align}" if align else ""))

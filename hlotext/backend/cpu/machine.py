@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import llvmlite
@@ -44,9 +45,23 @@ def _prepared(text: str, target: Target) -> Any:
     return module
 
 
+@contextlib.contextmanager
+def _generating(target: Target) -> Iterator[None]:
+    """A wide vector interleaves several chains of work, so that they hide each other's latency.
+
+    With few registers LLVM's scheduler would put the chains in a row again, which costs more than
+    the spills that it saves. Its switch is for the whole process, so it is put back.
+    """
+    with _ONE_AT_A_TIME, contextlib.ExitStack() as stack:
+        if target.has_few_registers:
+            llvm.set_option("hlotext", "-enable-misched=false")
+            stack.callback(llvm.set_option, "hlotext", "-enable-misched=true")
+        yield
+
+
 def object_code(text: str, target: Target) -> bytes:
     def generate() -> bytes:
-        with _ONE_AT_A_TIME:
+        with _generating(target):
             return bytes(_machine(target).emit_object(_prepared(text, target)))
 
     return cache.cached(cache.key_of(text, identity_of(target)), generate)
@@ -57,7 +72,7 @@ def identity_of(target: Target) -> str:
 
 
 def assembly(text: str, target: Target) -> str:
-    with _ONE_AT_A_TIME:
+    with _generating(target):
         return str(_machine(target).emit_assembly(_prepared(text, target)))
 
 

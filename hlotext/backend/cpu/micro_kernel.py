@@ -43,11 +43,6 @@ def pass_height(dtype: DType, width: int, target: Target) -> int:
     return min(target.registers * 3 // 4 // vectors, 8)
 
 
-def is_worth_unrolling(target: Target) -> bool:
-    """With few registers a step is so short that the loop's own instructions hold it up."""
-    return target.registers < 32
-
-
 class Micro(NamedTuple):
     dtype: DType
     height: int
@@ -57,7 +52,10 @@ class Micro(NamedTuple):
     prefetched_lines: int = 1
     """For each step of the sum. Later passes fetch the following lines."""
     is_unrolled: bool = False
-    """Only for a left step of 1 and a right step of `width`, which then are constants."""
+    """With few registers a step is so short that the loop's own instructions hold it up.
+
+    It needs a left step of 1 and a right step of `width`, which then are constants.
+    """
 
     @property
     def name(self) -> str:
@@ -67,7 +65,7 @@ class Micro(NamedTuple):
 
 
 def commonest_micros(target: Target) -> list[Micro]:
-    widths, unrolls = {pass_width(F32, target), widest_panel(F32)}, is_worth_unrolling(target)
+    widths, unrolls = {pass_width(F32, target), widest_panel(F32)}, target.has_few_registers
     return [Micro(F32, pass_height(F32, x, target), x, is_unrolled=unrolls) for x in sorted(widths)]
 
 
@@ -154,7 +152,9 @@ class _MicroWriter:
     def _step(self, lefts: list[Value], right: Value, totals: list[Variable]) -> None:
         f, micro, remaining = self._f, self._micro, iter(totals)
         places = range(0, len(totals) // len(lefts) * self._lanes, self._lanes)
-        columns = [f.load(self._vector, self._at(right, n), micro.dtype.nbytes) for n in places]
+        # Volatile, or LLVM would load the columns of several steps at once, and spill sums.
+        size, is_volatile = micro.dtype.nbytes, micro.is_unrolled
+        columns = [f.load(self._vector, self._at(right, n), size, is_volatile) for n in places]
         for left in lefts:
             factor = f.splat(
                 f.load(self._element, left, 2 if micro.is_paired else None), self._lanes

@@ -131,10 +131,11 @@ class _Model:
         work, nest = self._work_along(vector), self._nest
         if any(self._access(load.index, vector) > 2 for load in self._loads):
             return 1
+        is_heavy = work > 2 * _LIGHT_WORK and work * nest.points >= _WORTH_WIDENING
+        if is_heavy and len(nest.reductions) <= (1 if self._target.has_few_registers else 0):
+            return 4
         if nest.reductions:
             return 4 if work <= _LIGHT_WORK and len(nest.reductions) < 3 else 2 if work <= 40 else 1
-        if work > 2 * _LIGHT_WORK and work * nest.points >= _WORTH_WIDENING:
-            return self._target.registers // 8
         return 2 if work <= 4 else 1
 
     def _width(self, vector: Axis | None) -> int:

@@ -49,6 +49,10 @@ class Target:
     def registers(self) -> int:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32
 
+    @property
+    def has_few_registers(self) -> bool:
+        return self.registers < 32
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.nbytes
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from hlotext.backend.cpu.micro_kernel import (
     Micro,
-    is_worth_unrolling,
     pass_height,
     pass_width,
     widest_panel,
@@ -45,7 +44,7 @@ class Tiling:
         )
         if rows is None and len(product.rows) > 1 and product.rows[-1].extent < _TILE_ROWS:
             self.left_strides = None
-        self._span, self._unrolls = pass_width(self.dtype, target), is_worth_unrolling(target)
+        self._span, self._unrolls = pass_width(self.dtype, target), target.has_few_registers
         widest = self._span if rows else self._widest()
         self.panels = Grid.of_volume(
             product.columns, widest, self._span if widest > self._span else lanes

@@ -16,6 +16,8 @@ LARGEST_ANGLE = 1e6
 
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436026")
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755")
+# A minimax fit of (exp(x) - 1 - x) / x^2 within log(2) / 2 of zero, for f32.
+_EXP = (0.499999934, 0.166665201, 0.0416683942, 0.00836878043, 0.00138144667)
 # Least-squares fits at Chebyshev nodes: erf(x) / x in x^2 below 1, and log(erfc(x)) from 1 to 4.
 _ERF_NEAR = (
     1.12837917,
@@ -66,46 +68,62 @@ def _shifter(x: Expr) -> float:
     return 1.5 * 2.0 ** _mantissa_bits(x.dtype)
 
 
-def _power_of_two(exponent: Expr, dtype: DType) -> Expr:
-    """Only the exponent's low bits count."""
-    return ((exponent + (127 if dtype is F32 else 1023)) << _mantissa_bits(dtype)).bitcast(dtype)
+def _biased(n: Expr, times: int = 1) -> Expr:
+    """The low bits hold the whole number n, plus so many times the exponent's bias."""
+    return _bits(n + (_shifter(n) + times * (127 if n.dtype is F32 else 1023)))
 
 
-def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
-    """(n, q) with exp(x) = 2^n * (1 + q)."""
+def _with_exponent(biased: Expr, dtype: DType) -> Expr:
+    """A power of two. Only the low bits count."""
+    return (biased << _mantissa_bits(dtype)).bitcast(dtype)
+
+
+def _exp_reduced(x: Expr) -> tuple[Expr, Expr]:
+    """(n, r) with exp(x) = 2^n * exp(r)."""
     n = fma(x, 1 / math.log(2), _shifter(x)) - _shifter(x)
     rest = x
     for piece in _pieces(_LN2, 12 if x.dtype is F32 else 32, 2):
         rest = fma(n, -piece, rest)
-    series = [1 / math.factorial(k) for k in range(2, 8 if x.dtype is F32 else 14)]
-    return n, fma(rest * rest, _polynomial(rest, series), rest)
+    return n, rest
+
+
+def _exp_series(dtype: DType) -> Sequence[float]:
+    """From the square on."""
+    return _EXP if dtype is F32 else [1 / math.factorial(k) for k in range(2, 14)]
+
+
+def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
+    """(n, q) with exp(x) = 2^n * (1 + q)."""
+    n, rest = _exp_reduced(x)
+    return n, fma(rest * rest, _polynomial(rest, _exp_series(x.dtype)), rest)
 
 
 def _scale(x: Expr, n: Expr) -> Expr:
     """x * 2^n, in two steps so that it can overflow or become subnormal."""
-    whole = _bits(n + _shifter(n)) - _bits(n.like(_shifter(n)))
-    half = whole >> 1
-    return x * _power_of_two(half, x.dtype) * _power_of_two(whole - half, x.dtype)
+    both = _biased(n, 2)
+    half = both.bitcast(dtypes.unsigned(x.dtype.bits)) >> 1
+    return x * _with_exponent(half, x.dtype) * _with_exponent(both - _bits(half), x.dtype)
 
 
 def _exp(x: Expr) -> Expr:
     low, high = (-104.0, 89.0) if x.dtype is F32 else (-746.0, 710.0)
     # Underflowing for real is slow on some processors, and masks make it common.
     vanishes = x < low
-    n, q = _exp_parts(select(vanishes, 0.0, minimum(x, high)))
-    return select(vanishes, 0.0, call("scale", q + 1, n))
+    n, rest = _exp_reduced(select(vanishes, 0.0, minimum(x, high)))
+    near = _polynomial(rest, (1, 1, *_exp_series(x.dtype)))
+    return select(vanishes, 0.0, call("scale", near, n))
 
 
 def _expm1(x: Expr) -> Expr:
     n, q = _exp_parts(minimum(select(x < -40, -40.0, x), 89.0 if x.dtype is F32 else 710.0))
-    inverse = _power_of_two(_bits(_shifter(x) - minimum(n, 100.0)), x.dtype)
+    inverse = _with_exponent(_biased(-minimum(n, 100.0)), x.dtype)
     return select(x.eq(0), x, call("scale", q + (1 - inverse), n))
 
 
 def _tanh(x: Expr) -> Expr:
     size = minimum(abs(x), 20.0)
     n, q = _exp_parts(size + size)
-    power = _power_of_two(_bits(n + _shifter(x)), x.dtype)
+    power = _with_exponent(_biased(n), x.dtype)
     grown = fma(power, q, power - 1)
     return call("copysign", grown / (grown + 2), x)
 
