@@ -22,7 +22,7 @@ from hlotext.backend.kernel.index import Axis
 from hlotext.backend.kernel.products import Product, as_product
 from hlotext.backend.kernel.program import Buffer, Nest, Role, Store, volume
 from hlotext.ir.dtypes import F32, F64, S32
-from hlotext.rounding import ceil_div, round_up
+from hlotext.rounding import ceil_div
 
 _SHORTEST_SIDE = 4
 _SHORT_SUM = 64
@@ -63,11 +63,7 @@ class ProductEmitter:
         self._worker, self._t, self._f = worker, tiling, worker.f
         dtype, depth, width = tiling.dtype, tiling.depths.volume, tiling.width
         self._element = scalar_type(dtype)
-        # Rows of a patch start on a vector, and do not all fall in the same cache sets.
-        lines, length = tiling.strips.volume, depth
-        if tiling.gathers_by_columns:
-            lines, length = length, lines
-        self._patch_stride = round_up(length, 16) | 16
+        lines, self._patch_stride = tiling.patch_shape
         tallest = tiling.tiles.volume + tiling.micro_rows
         self._sums = Buffer("sums", dtype, tallest * width, Role.LOCAL)
         self._panel = Buffer("panel", dtype, depth * width, Role.LOCAL)
@@ -162,11 +158,7 @@ class ProductEmitter:
             return self._first(t.product.left, ranges), *t.left_strides
         outer, inner = (t.depths, t.strips) if t.gathers_by_columns else (t.strips, t.depths)
         self._pack(t.product.left, self._patch, self._patch_memory, outer, stride, inner, ranges)
-        return (
-            (self._patch_memory, 1, stride)
-            if t.gathers_by_columns
-            else (self._patch_memory, stride, 1)
-        )
+        return self._patch_memory, *t.left_steps
 
     def _multiply(
         self,

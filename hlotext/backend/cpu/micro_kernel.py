@@ -51,22 +51,25 @@ class Micro(NamedTuple):
     """Each element of a factor is two 16-bit ones, and both products go into the sum."""
     prefetched_lines: int = 1
     """For each step of the sum. Later passes fetch the following lines."""
-    is_unrolled: bool = False
+    left_step: int | None = None
     """With few registers a step is so short that the loop's own instructions hold it up.
 
-    It needs a left step of 1 and a right step of `width`, which then are constants.
+    Given this constant, and with a right step of `width`, the loop is unrolled.
     """
 
     @property
     def name(self) -> str:
         lines = f".ahead{self.prefetched_lines}" * (self.prefetched_lines != 1)
-        kind = ".pairs" * self.is_paired + lines + ".unrolled" * self.is_unrolled
+        kind = ".pairs" * self.is_paired + lines + f".step{self.left_step}" * bool(self.left_step)
         return f"multiply.{self.dtype}.{self.height}x{self.width}{kind}"
 
 
 def commonest_micros(target: Target) -> list[Micro]:
-    widths, unrolls = {pass_width(F32, target), widest_panel(F32)}, target.has_few_registers
-    return [Micro(F32, pass_height(F32, x, target), x, is_unrolled=unrolls) for x in sorted(widths)]
+    widths, step = (
+        {pass_width(F32, target), widest_panel(F32)},
+        1 if target.has_few_registers else None,
+    )
+    return [Micro(F32, pass_height(F32, x, target), x, left_step=step) for x in sorted(widths)]
 
 
 def micro_kernel(unit: Unit, micro: Micro, target: Target, linkage: str = "internal") -> str:
@@ -134,15 +137,15 @@ class _MicroWriter:
     ) -> None:
         f, given, micro = self._f, self._given, self._micro
         done: Int = 0
-        if micro.is_unrolled:
+        if micro.left_step:
             whole = f.binary("and", given["depth"], -_UNROLLED_STEPS)
             done = f.select(f.compare("eq", step, 0), whole, 0)
             with f.loop(0, done, _UNROLLED_STEPS, "k", may_be_empty=True) as first:
                 for k in (f.add(first, n) for n in range(_UNROLLED_STEPS)):
-                    lefts = [self._at(x, k) for x in lines]
+                    lefts = [self._at(x, k, micro.left_step) for x in lines]
                     self._step(lefts, self._at(right, k, micro.width), totals)
         rest = f.subtract(given["depth"], done)
-        with f.loop(done, rest, hint="k", may_be_empty=micro.is_unrolled) as k:
+        with f.loop(done, rest, hint="k", may_be_empty=bool(micro.left_step)) as k:
             for line in range(micro.prefetched_lines):
                 f.prefetch(f.offset(self._at(ahead, k, step), 64 * line), 2)
             along = f.multiply(k, given["left_step"])
@@ -153,7 +156,7 @@ class _MicroWriter:
         f, micro, remaining = self._f, self._micro, iter(totals)
         places = range(0, len(totals) // len(lefts) * self._lanes, self._lanes)
         # Volatile, or LLVM would load the columns of several steps at once, and spill sums.
-        size, is_volatile = micro.dtype.nbytes, micro.is_unrolled
+        size, is_volatile = micro.dtype.nbytes, bool(micro.left_step)
         columns = [f.load(self._vector, self._at(right, n), size, is_volatile) for n in places]
         for left in lefts:
             factor = f.splat(

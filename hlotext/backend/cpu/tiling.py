@@ -113,9 +113,23 @@ class Tiling:
     def micro(self, height: int) -> Micro:
         passes = ceil_div(self.strips.volume, self.micro_rows) * ceil_div(self.width, self._span)
         lines = ceil_div(self.width * self.dtype.nbytes, 64 * passes) if passes < 3 else 1
-        is_dense = self.left_strides[1] == 1 if self.left_strides else not self.gathers_by_columns
-        is_unrolled = self._unrolls and is_dense and self.right_stride in (None, self.width)
-        return Micro(self.dtype, height, self.width, self.views is not None, lines, is_unrolled)
+        is_unrolled = self._unrolls and self.right_stride in (None, self.width)
+        step = self.left_steps[1] if is_unrolled else None
+        return Micro(self.dtype, height, self.width, self.views is not None, lines, step)
+
+    @property
+    def patch_shape(self) -> tuple[int, int]:
+        """Lines and their stride. They start on a vector, and fall in different cache sets."""
+        lines, length = self.strips.volume, self.depths.volume
+        if self.gathers_by_columns:
+            lines, length = length, lines
+        return lines, round_up(length, 16) | 16
+
+    @property
+    def left_steps(self) -> tuple[int, int]:
+        """Along a row and along the sum, in the left factor or in its patch."""
+        stride = self.patch_shape[1]
+        return self.left_strides or ((1, stride) if self.gathers_by_columns else (stride, 1))
 
     def _rows_for(self, tasks: int) -> int:
         others = volume(self.product.batch) * self.panels.count
