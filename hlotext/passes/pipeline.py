@@ -25,6 +25,7 @@ from hlotext.passes.expand import (
 )
 from hlotext.passes.expand.collectives import expand_collectives
 from hlotext.passes.expand.empty import remove_empty_arrays
+from hlotext.passes.expand.lapack import expand_small_lapack
 from hlotext.passes.expand.products import rewrite_products
 from hlotext.passes.fusion import fuse_loops, fuse_rows
 from hlotext.passes.loops.invariant_motion import hoist_invariants
@@ -82,6 +83,7 @@ PASSES = {
         Pass(
             "collective-expander", "Make collectives blocking and simple", expand_collectives, True
         ),
+        Pass("lapack-expander", "Write small, repeated LAPACK calls as loops", expand_small_lapack),
         Pass("op-expander", "Write the long tail of ops in terms of the core", _expand, True),
         Pass(
             "zero-sized-hlo-elimination",
@@ -128,7 +130,7 @@ PASSES = {
 }
 _LOWERING = [
     *("bitcast-expander", "call-inliner", "collective-expander"),
-    *("op-expander", "zero-sized-hlo-elimination"),
+    *("lapack-expander", "op-expander", "zero-sized-hlo-elimination"),
 ]
 _CLEAN_UP = ["tuple-simplifier", "algsimp", "constant-folding", "cse", "dce"]
 _RESTRUCTURING = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -64,16 +65,15 @@ _UNUSED = [sys.getrefcount(pair[0]) for pair in [aligned_block(0)]][0]  # noqa: 
 class _HostCalls:
     def __init__(self, calls: Sequence[HostCall], options: Options) -> None:
         self._calls = [
-            (host_function_into(c.instruction, options), c.shapes, len(c.inputs)) for c in calls
+            (host_function_into(c.instruction, options), _viewer(c), len(c.shapes)) for c in calls
         ]
         self._failure = threading.local()
         self.callback = _HOST_FUNCTION(self._run)
 
     def _run(self, number: int, buffers: Any) -> int:
         try:
-            function, shapes, count = self._calls[number]
-            arrays = [_array_at(buffers[n], shape) for n, shape in enumerate(shapes)]
-            function(arrays[:count], arrays[count:])
+            function, view, count = self._calls[number]
+            function(*view(*buffers[:count]))
         except BaseException as error:  # ctypes would print it and go on.
             self._failure.error = error
             return 1
@@ -81,6 +81,17 @@ class _HostCalls:
 
     def raise_failure(self) -> None:
         raise vars(self._failure).pop("error", KeyboardInterrupt())
+
+
+def _viewer(call: HostCall) -> Callable[..., tuple[list[Array], list[Array]]]:
+    """From addresses to arguments and results. In a loop, the same addresses keep coming."""
+
+    @functools.lru_cache(2)
+    def view(*addresses: int | None) -> tuple[list[Array], list[Array]]:
+        arrays = list(map(_array_at, addresses, call.shapes))
+        return arrays[: len(call.inputs)], arrays[len(call.inputs) :]
+
+    return view
 
 
 def _array_at(address: int | None, shape: Shape) -> Array:

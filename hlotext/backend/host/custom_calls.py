@@ -58,6 +58,10 @@ def register_custom_call(target: str, function: Callable[..., Any]) -> None:
     _REGISTERED[target] = function
 
 
+def is_registered(target: str) -> bool:
+    return target in _REGISTERED
+
+
 def is_annotation(instruction: Instruction) -> bool:
     """Whether this is a custom-call whose result's leaves are its operands' leaves, or none."""
     if _target(instruction) not in IDENTITY_TARGETS:

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from hlotext.ir import dtypes, ops
-from hlotext.ir.attributes import Array
+from hlotext.ir.attributes import Array, Dims
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction
+from hlotext.ir.shapes import Shape
 
 if TYPE_CHECKING:
     from hlotext.backend.host import HostFunction
@@ -38,18 +39,19 @@ def _getrf(getrf: Native, _: Config, a: Array) -> Results:
 
 
 def _potrf(potrf: Native, config: Config, a: Array) -> Results:
-    factor, info = potrf(a, lower=config["uplo"] == "L", clean=False)
-    return factor, info
+    # The transposes are in LAPACK's own order, so here and in trsm nothing is reordered.
+    factor, info = potrf(a.T, lower=config["uplo"] != "L", clean=False)
+    return factor.T, info
 
 
 def _trsm(trsm: Native, config: Config, a: Array, b: Array, alpha: Any = 1) -> Results:
     flags = {
-        "side": config["side"] == "R",
-        "lower": config["uplo"] == "L",
+        "side": config["side"] != "R",
+        "lower": config["uplo"] != "L",
         "trans_a": "NTC".index(config["trans_x"]),
         "diag": config["diag"] == "U",
     }
-    return (trsm(alpha, a, b, **flags),)
+    return (trsm(alpha, a.T, b.T, **flags).T,)
 
 
 def _geqrf(geqrf: Native, _: Config, a: Array) -> Results:
@@ -197,7 +199,7 @@ def problem(target: str, instruction: Instruction) -> str | None:
         return (
             f"custom call {target!r} takes {dtype} operands of rank {listed} after the same batch"
         )
-    if missing := [name for name in routine.settings if name not in _config(instruction)]:
+    if missing := [name for name in routine.settings if name not in settings(instruction)]:
         return f"custom call {target!r} needs {', '.join(missing)} in its backend_config"
     if importlib.util.find_spec("scipy") is None:
         return "LAPACK calls need SciPy; install it with: pip install 'hlotext[lapack]'"
@@ -207,31 +209,31 @@ def problem(target: str, instruction: Instruction) -> str | None:
 def lapack_function(target: str, instruction: Instruction) -> HostFunction:
     from scipy.linalg import blas, lapack
 
-    routine, config = _BY_TARGET[target], _config(instruction)
+    routine, config = _BY_TARGET[target], settings(instruction)
     native = getattr(blas if routine.run is _trsm else lapack, _native_name(target))
     shapes = instruction.shape.leaves()
+    operands = [leaf for operand in instruction.operands for leaf in operand.shape.leaves()]
+    batch = operands[0].dims[: -routine.operand_ranks[0]]
+    count, is_empty = (
+        math.prod(batch),
+        any(not x.size for x in operands if x.rank == len(batch) + 2),
+    )
 
     def run_batch(arguments: list[Array]) -> list[Array]:
-        results = [np.zeros(shape.dims, shape.dtype.numpy) for shape in shapes]
-        batch = arguments[0].shape[: -routine.operand_ranks[0]]
-        if not all(x.size for x in arguments if x.ndim == len(batch) + 2):
-            return results
-        count = math.prod(batch)
-        matrices = [
-            x.reshape(count, *x.shape[len(batch) :]) if x.ndim else [x] * count for x in arguments
-        ]
-        found = [routine.run(native, config, *one) for one in zip(*matrices, strict=True)]
-        if found and len(found[0]) != len(results):
-            raise ValueError(f"it has {len(found[0])} results, not {len(results)}")
-        for result, values in zip(results, zip(*found, strict=True), strict=False):
-            given = [number for number, value in enumerate(values) if value is not None]
-            if given and result.shape != batch + np.shape(values[given[0]]):
-                raise ValueError(f"its results do not fit {instruction.shape}")
-            if given:
-                result.reshape(count, *result.shape[len(batch) :])[given] = [
-                    values[n] for n in given
-                ]
-        return results
+        if is_empty:
+            return [np.zeros(shape.dims, shape.dtype.numpy) for shape in shapes]
+        if not batch:
+            found = [routine.run(native, config, *arguments)]
+        else:
+            matrices = [
+                x.reshape(count, *x.shape[len(batch) :]) if x.ndim else [x] * count
+                for x in arguments
+            ]
+            found = [routine.run(native, config, *one) for one in zip(*matrices, strict=True)]
+        if len(found[0]) != len(shapes):
+            raise ValueError(f"it has {len(found[0])} results, not {len(shapes)}")
+        each = zip(shapes, zip(*found, strict=True), strict=True)
+        return [_stacked(values, batch, shape) for shape, values in each]
 
     def call(arguments: list[Array]) -> list[Array]:
         try:
@@ -245,11 +247,20 @@ def lapack_function(target: str, instruction: Instruction) -> HostFunction:
     return call
 
 
+def _stacked(values: Results, batch: Dims, shape: Shape) -> Array:
+    dtype, dims = shape.dtype.numpy, shape.dims[len(batch) :]
+    values = [np.zeros(dims, dtype) if value is None else value for value in values]
+    result: Array = np.asarray(values if batch else values[0], dtype)
+    if batch + result.shape[bool(batch) :] != shape.dims:
+        raise ValueError(f"one of its results does not fit {shape}")
+    return result.reshape(shape.dims) if batch else result
+
+
 def _native_name(target: str) -> str:
     return target.removeprefix("lapack_").removesuffix("_ffi")
 
 
-def _config(instruction: Instruction) -> Config:
+def settings(instruction: Instruction) -> Config:
     """The settings in `{uplo = 76 : ui8, left = true}`. A ui8 is one of LAPACK's letters."""
     config: Config = {}
     assert isinstance(instruction.op, ops.CustomCall)

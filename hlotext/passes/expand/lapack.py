@@ -1,0 +1,171 @@
+"""LU, Cholesky and triangular solves of small matrices as HLO loops, in place of LAPACK calls.
+
+A call goes through Python once for each matrix, which costs far more than a small one's arithmetic.
+Here matrices are [rows, columns, batch], so that vectors run along the batch. Results, and `info`
+for a singular or indefinite matrix, are those of LAPACK's unblocked routines.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+from hlotext.backend.host import lapack
+from hlotext.backend.host.custom_calls import is_registered
+from hlotext.ir import dtypes, ops
+from hlotext.ir.module import Instruction, Module
+from hlotext.ir.shapes import Shape
+from hlotext.passes.emitter import Emitter, State
+from hlotext.passes.rewriter import Rewriter, RuleSet
+
+_LONGEST_SIDE = 16
+_LEAST_BATCH = 32
+"""Outside a loop, fewer calls take less time than compiling their replacement."""
+_FLIP = (1, 0, 2)
+
+
+def expand_small_lapack(module: Module) -> bool:
+    changed = False
+    for computation in module.computations:
+        rules, least = RuleSet(), _LEAST_BATCH if computation is module.entry else 1
+        rules.on(ops.CustomCall)(functools.partial(_expand, least_batch=least))
+        changed |= rules.rewrite([computation])
+    return changed
+
+
+def _expand(
+    b: Rewriter, root: Instruction, op: ops.CustomCall, least_batch: int
+) -> Instruction | None:
+    target = op.custom_call_target
+    routine = _ROUTINES.get(target)
+    if routine is None or is_registered(target):
+        return None
+    if not _is_small(root, least_batch) or lapack.problem(target, root):
+        return None
+    batch = root.operands[0].dims[:-2]
+    matrices = [
+        b.transpose(b.reshape(x, (math.prod(batch), *x.dims[-2:])), (1, 2, 0))
+        for x in root.operands
+    ]
+    results = [
+        b.reshape(b.transpose(x, (len(x.dims) - 1, *range(len(x.dims) - 1))), batch + x.dims[:-1])
+        for x in routine(b, lapack.settings(root), *matrices)
+    ]
+    # What does not fit stays a call, which reports it.
+    stated = [(x.dtype, x.dims) for x in root.shape.leaves()]
+    return b.nest(root.shape, results) if stated == [(x.dtype, x.dims) for x in results] else None
+
+
+def _is_small(call: Instruction, least_batch: int) -> bool:
+    return all(
+        isinstance(x.shape, Shape)
+        and x.dtype is call.operands[0].dtype
+        and len(x.dims) >= 2
+        and all(0 < side <= _LONGEST_SIDE for side in x.dims[-2:])
+        and math.prod(x.dims[:-2]) >= least_batch
+        for x in call.operands
+    )
+
+
+def _is_at(b: Emitter, direction: str, x: Instruction, axis: int, at: Instruction) -> Instruction:
+    """How each element's place on an axis compares with an index, or with one for each matrix."""
+    return b.compare(direction, b.iota(dtypes.S32, x.dims, axis), _spread(b, at, x))
+
+
+def _spread(b: Emitter, part: Instruction, x: Instruction) -> Instruction:
+    """Repeats a row, or a value for each matrix, over x."""
+    return b.broadcast(part, x.dims, range(len(x.dims) - len(part.dims), len(x.dims)))
+
+
+def _spread_column(b: Emitter, column: Instruction, x: Instruction) -> Instruction:
+    return b.broadcast(column, x.dims, (0, 2))
+
+
+def _first_failure(
+    b: Emitter, info: Instruction, fails: Instruction, j: Instruction
+) -> Instruction:
+    return b.select(b.both(b.compare("EQ", info, 0), fails), b.like(info, b.plus(j, 1)), info)
+
+
+def _pivot_place(b: Emitter, column: Instruction, j: Instruction) -> Instruction:
+    """The first row, from j on, with the largest magnitude."""
+    sizes = b.select(_is_at(b, "GE", column, 0, j), b.add(ops.Abs(), column), -1)
+    is_largest = b.compare("EQ", sizes, _spread(b, b.reduce(ops.Maximum(), sizes, [0]), sizes))
+    rows = b.iota(dtypes.S32, column.dims, 0)
+    to_end = b.select(is_largest, b.minus(b.like(rows, column.dims[0]), rows), 0)
+    most = b.reduce(ops.Maximum(), to_end, [0])
+    # With a NaN, nothing equals the maximum.
+    return b.select(b.compare("GT", most, 0), b.minus(b.like(most, column.dims[0]), most), j)
+
+
+def _lu_step(b: Emitter, j: Instruction, state: State) -> State:
+    a, pivots, info = state
+    place = _pivot_place(b, b.take(a, 1, j), j)
+    is_pivot = _is_at(b, "EQ", a, 0, place)
+    row = b.sum(b.select(is_pivot, a, 0), [0])
+    a = b.select(is_pivot, _spread(b, b.take(a, 0, j), a), a)
+    a = b.select(_is_at(b, "EQ", a, 0, j), _spread(b, row, a), a)
+    pivot, column = b.take(row, 0, j), b.take(a, 1, j)
+    is_singular = b.compare("EQ", pivot, 0)
+    divisor = b.select(is_singular, b.like(pivot, 1), pivot)
+    factors = _spread_column(b, b.divide(column, _spread(b, divisor, column)), a)
+    reduced = b.minus(a, b.multiply(factors, _spread(b, row, a)))
+    is_changed = b.both(_is_at(b, "GT", a, 0, j), _is_at(b, "GE", a, 1, j))
+    a = b.select(is_changed, b.select(_is_at(b, "EQ", a, 1, j), factors, reduced), a)
+    return [a, b.put(pivots, 0, j, b.plus(place, 1)), _first_failure(b, info, is_singular, j)]
+
+
+def _getrf(b: Emitter, _: lapack.Config, a: Instruction) -> State:
+    count, batch = min(a.dims[:2]), a.dims[2]
+    pivots, info = (b.full(0, dtypes.S32, dims) for dims in ((count, batch), (batch,)))
+    return b.counted_loop(count, [a, pivots, info], _lu_step)
+
+
+def _cholesky_step(b: Emitter, j: Instruction, state: State) -> State:
+    """Row j of the upper factor. The first pivot that is not positive is the last thing written."""
+    a, info = state
+    row = b.take(a, 0, j)
+    products = b.multiply(_spread_column(b, b.take(a, 1, j), a), a)
+    rest = b.minus(row, b.sum(b.select(_is_at(b, "LT", a, 0, j), products, 0), [0]))
+    pivot, is_diagonal = b.take(rest, 0, j), _is_at(b, "EQ", row, 0, j)
+    root, fails = _spread(b, b.add(ops.Sqrt(), pivot), row), b.compare("LE", pivot, 0)
+    good, bad = b.select(is_diagonal, root, b.divide(rest, root)), b.select(is_diagonal, rest, row)
+    is_changed = b.both(_is_at(b, "GE", row, 0, j), _spread(b, b.compare("EQ", info, 0), row))
+    row = b.select(is_changed, b.select(_spread(b, fails, row), bad, good), row)
+    return [b.put(a, 0, j, row), _first_failure(b, info, fails, j)]
+
+
+def _potrf(b: Emitter, config: lapack.Config, a: Instruction) -> State:
+    if a.dims[0] != a.dims[1]:
+        return []
+    order = _FLIP if config["uplo"] == "L" else (0, 1, 2)
+    start = [b.transpose(a, order), b.full(0, dtypes.S32, a.dims[2:])]
+    upper, info = b.counted_loop(a.dims[0], start, _cholesky_step)
+    return [b.transpose(upper, order), info]
+
+
+def _trsm(b: Emitter, config: lapack.Config, a: Instruction, rhs: Instruction) -> State:
+    is_left, is_lower, size = config["side"] != "R", config["uplo"] == "L", a.dims[0]
+    if a.dims[1] != size or rhs.dims[0 if is_left else 1] != size:
+        return []
+    if (config["trans_x"] != "N") == is_left:
+        a, is_lower = b.transpose(a, _FLIP), not is_lower
+
+    def step(inner: Emitter, turn: Instruction, state: State) -> State:
+        x, a = state
+        i = turn if is_lower else inner.minus(inner.like(turn, size - 1), turn)
+        row, column = inner.take(x, 0, i), inner.take(a, 1, i)
+        if config["diag"] != "U":
+            row = inner.divide(row, _spread(inner, inner.take(column, 0, i), row))
+        solved = _spread(inner, row, x)
+        reduced = inner.minus(x, inner.multiply(_spread_column(inner, column, x), solved))
+        x = inner.select(_is_at(inner, "GT" if is_lower else "LT", x, 0, i), reduced, x)
+        return [inner.select(_is_at(inner, "EQ", x, 0, i), solved, x), a]
+
+    order = (0, 1, 2) if is_left else _FLIP
+    return [b.transpose(b.counted_loop(size, [b.transpose(rhs, order), a], step)[0], order)]
+
+
+_BY_NAME: dict[str, Callable[..., State]] = {"getrf": _getrf, "potrf": _potrf, "trsm": _trsm}
+_ROUTINES = {f"lapack_{x}{name}_ffi": routine for name, routine in _BY_NAME.items() for x in "sd"}
