@@ -252,6 +252,36 @@ def spectrum(x):
     return abs(jnp.fft.rfft(x)) ** 2
 
 
+@variant("spectral_steps", u=(128, 96))
+def spectral_steps(u):
+    def step(_, u):
+        return u - 1e-3 * jnp.fft.irfft2(jnp.fft.rfft2(u * u))
+
+    return lax.fori_loop(0, 20, step, u)
+
+
+@variant("small_eigenvalues", x=(1000, 3, 3))
+def small_eigenvalues(x):
+    return jnp.linalg.eigvalsh(x)
+
+
 @variant("small_choleskys", "float64", x=(3000, 4, 4))
 def small_choleskys(x):
     return jnp.linalg.cholesky(x @ x.mT + jnp.eye(4))
+
+
+@variant("small_solves", x=(1000, 6, 6), y=(1000, 6, 2))
+def small_solves(x, y):
+    return jnp.linalg.solve(x + 8 * jnp.eye(6, dtype=x.dtype), y)
+
+
+@variant("kalman_filter", "float64", seen=(1000, 3), w_motion=(6, 6), w_sensor=(6, 3))
+def kalman_filter(seen, w_motion, w_sensor):
+    def step(state, y):
+        mean, spread = w_motion @ state[0], w_motion @ state[1] @ w_motion.T + jnp.eye(6)
+        shared = spread @ w_sensor
+        gain = jnp.linalg.solve(w_sensor.T @ shared + jnp.eye(3), shared.T).T
+        mean, spread = mean + gain @ (y - mean @ w_sensor), spread - gain @ shared.T
+        return (mean, (spread + spread.T) / 2), mean
+
+    return lax.scan(step, (jnp.zeros(6), jnp.eye(6)), seen)[1]

@@ -122,6 +122,7 @@ def command(*words, stdin=None, cwd=ROOT, status=0, env=None):
 
 
 LOW_THRESHOLDS = {
+    "backend.cpu.fourier": {"_BLOCK_BYTES": 512},
     "backend.cpu.kernels": {"_BLOCK_BYTES": 512, "_PRODUCT_BLOCK_BYTES": 512},
     "backend.cpu.matmul": {"_LEAST_PRODUCTS": 1},
     "backend.cpu.tiling": {

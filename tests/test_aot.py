@@ -71,6 +71,25 @@ def test_every_op_family_on_arm(name, tmp_path):
     assert_same(built(module, tmp_path, args, "aarch64", threads=3), wanted)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_fft_needs_no_library(target, tmp_path):
+    module = hlotext.parse("fft(f32[3,10,24] x), fft_type=RFFT, fft_length={10,24}")
+    (x,) = whole_numbers(module)
+    np.testing.assert_allclose(built(module, tmp_path, [x], target)[0], np.fft.rfft2(x), atol=1e-4)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_linking_with_ziglang(target, tmp_path, monkeypatch):
+    pytest.importorskip("ziglang")
+    module = hlotext.load(ROOT / "examples/add.hlo")
+    args = whole_numbers(module)
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", "")
+        hlotext.build(module, tmp_path / "model", target=target, threads=2)
+    wanted = hlotext.compile(module, "interpreter").run(args)
+    assert_same(run_program(tmp_path / "model", args, target), tuple(wanted))
+
+
 @pytest.mark.parametrize("second", ["second.o", "libsecond.so"])
 def test_two_models_in_one_c_program(second, tmp_path):
     for example, output in (("add", "first.o"), ("while_loop", second)):
@@ -134,7 +153,7 @@ def test_a_program_names_the_features_that_its_host_lacks(tmp_path):
 def test_what_cannot_be_built(tmp_path, monkeypatch):
     with pytest.raises(hlotext.HloError, match="no host library for fft"):
         hlotext.build(
-            hlotext.parse("c64[4] fft(c64[4] x), fft_type=FFT, fft_length={4}"), tmp_path / "f.o"
+            hlotext.parse("c64[19] fft(c64[19] x), fft_type=FFT, fft_length={19}"), tmp_path / "f.o"
         )
     module = hlotext.load(ROOT / "examples/add.hlo")
     monkeypatch.setenv("PATH", "")

@@ -30,7 +30,7 @@ STRUCTURE = (
     ops.Conditional,
 )
 SPECIAL = {
-    "fft": ("pocketfft", "cuFFT"),
+    "fft": ("kernel or host", "cuFFT"),
     "dot": ("kernel", "cuBLAS or kernel"),
     "convolution": ("kernel", "cuBLAS or kernel"),
     "custom-call": ("host", "host"),

@@ -47,18 +47,13 @@ def portable_function(
     return f
 
 
-def bytes_data(unit: Unit, name: str, data: bytes, details: str = "align 1") -> Value:
-    escaped = "\\" + data.hex("\\") if data else ""
-    return unit.data(name, f'internal constant [{len(data)} x i8] c"{escaped}", {details}')
-
-
 def write_entry(program: Program, prefix: str, threads: int) -> None:
     unit, target = program.unit, program.target
     program.entry.linkage = "internal"
     if threads > 1:
         pool.PoolWriter(unit, target, "internal").write()
     arrays = [
-        bytes_data(unit, f"constant.{n}", x.tobytes(), f"align {ALIGNMENT}")
+        unit.constant_bytes(f"constant.{n}", x.tobytes(), f"align {ALIGNMENT}")
         for n, x in enumerate(program.plan.constants)
     ]
     constants = unit.data(
@@ -83,7 +78,7 @@ def write_entry(program: Program, prefix: str, threads: int) -> None:
 def _feature_test(unit: Unit, target: Target) -> str:
     f = portable_function(unit, target, "has_features", [], "i64")
     cpuid, xgetbv = (
-        bytes_data(unit, name, code, 'section ".text.cpuid"')
+        unit.constant_bytes(name, code, 'section ".text.cpuid"')
         for name, code in (("cpuid", _CPUID), ("xgetbv", _XGETBV))
     )
     registers, masks = f.stack("[4 x i32]", "registers", 4), {(0, 0): 0}

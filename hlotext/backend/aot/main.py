@@ -6,7 +6,7 @@ import io
 
 import numpy as np
 
-from hlotext.backend.aot.entry import bytes_data, portable_function
+from hlotext.backend.aot.entry import portable_function
 from hlotext.backend.cpu.llvm import NULL, Function, Int, Value, constant, parameters
 from hlotext.backend.cpu.program import Program
 from hlotext.backend.executable import Signature
@@ -57,7 +57,7 @@ class MainWriter:
     def _text(self, text: str | bytes) -> Value:
         data = (text.encode() if isinstance(text, str) else text) + b"\0"
         if data not in self._texts:
-            self._texts[data] = bytes_data(self._unit, f"text.{len(self._texts)}", data)
+            self._texts[data] = self._unit.constant_bytes(f"text.{len(self._texts)}", data)
         return self._texts[data]
 
     def _c(self, f: Function, returns: str, name: str, *arguments: Int) -> Value:

@@ -344,6 +344,10 @@ class Unit:
         self._globals[name] = f"@{name} = {definition}"
         return Value("ptr", f"@{name}")
 
+    def constant_bytes(self, name: str, data: bytes, details: str = "align 1") -> Value:
+        escaped = "\\" + data.hex("\\") if data else ""
+        return self.data(name, f'internal constant [{len(data)} x i8] c"{escaped}", {details}')
+
     def text(self) -> str:
         declared = [text for name, text in self._globals.items() if name not in self._functions]
         functions = [function.text() for function in self._functions.values()]

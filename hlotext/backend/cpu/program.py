@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import contextlib
 import enum
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
+from hlotext.backend.cpu.fourier import Transform, is_generated_transform
 from hlotext.backend.cpu.kernels import emit_kernel
 from hlotext.backend.cpu.llvm import NULL, Function, Unit, Value, constant, parameters
 from hlotext.backend.cpu.target import Target
 from hlotext.backend.cpu.workers import ALIGNMENT, KernelFunction
+from hlotext.backend.host import is_host_call
 from hlotext.backend.kernel.lower import copy_kernel, kernel_name, lower, structure_of
 from hlotext.backend.kernel.program import Kernel
 from hlotext.backend.plan import make_plan
@@ -59,12 +61,26 @@ class Context(enum.IntEnum):
     """The cycles since the last poll."""
 
 
+def _is_on_host(instruction: Instruction) -> bool:
+    return is_host_call(instruction) and not is_generated_transform(instruction)
+
+
 class CpuRoutine:
-    def __init__(self, kernel: Kernel, unit: Unit, target: Target, threads: int) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        unit: Unit,
+        target: Target,
+        threads: int,
+        emit: Callable[[KernelFunction], None] | None = None,
+    ) -> None:
         self.name, self.updates, self._kernel = kernel.name, kernel.updates, kernel
         buffers = [buffer for buffer in kernel.inputs if buffer in kernel.read] + kernel.outputs
         function = KernelFunction(unit, kernel.name, buffers, target, threads)
-        emit_kernel(function, kernel)
+        if emit:
+            emit(function)
+        else:
+            emit_kernel(function, kernel)
         function.finish()
         self.scratch_bytes, self.cycles = function.scratch_bytes, function.cycles
         self.function = function.f
@@ -93,7 +109,7 @@ class Program:
     ) -> None:
         self.unit, self.target, self._threads, self._is_timed = Unit(), target, threads, is_timed
         self._routines: dict[Hashable, CpuRoutine] = {}
-        self.plan = make_plan(module, self._routine_for, ALIGNMENT, donated)
+        self.plan = make_plan(module, self._routine_for, _is_on_host, ALIGNMENT, donated)
         self.host_calls: list[HostCall] = []
         self.timed_steps: list[Run | HostCall | Copy] = []
         self.has_loops = False
@@ -106,8 +122,13 @@ class Program:
     def _routine_for(self, instruction: Instruction) -> CpuRoutine:
         key = structure_of(instruction)
         if key not in self._routines:
-            kernel = lower(instruction, kernel_name(instruction, len(self._routines)))
-            self._routines[key] = CpuRoutine(kernel, self.unit, self.target, self._threads)
+            name = kernel_name(instruction, len(self._routines))
+            if is_generated_transform(instruction):
+                transform = Transform(instruction, name, self.target)
+                kernel, emit = transform.kernel, transform.emit
+            else:
+                kernel, emit = lower(instruction, name), None
+            self._routines[key] = CpuRoutine(kernel, self.unit, self.target, self._threads, emit)
             self._routines[key].function.comment = str(instruction.shape)[:200]
         return self._routines[key]
 

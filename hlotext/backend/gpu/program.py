@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from hlotext.backend.gpu.launches import ALIGNMENT, Launch
 from hlotext.backend.gpu.routines import Gemm, Kernels, as_gemm
+from hlotext.backend.host import is_host_call
 from hlotext.backend.kernel.lower import kernel_name, lower, structure_of
 from hlotext.backend.plan import make_plan
 from hlotext.backend.plan.steps import Copy, Loop, Run, Step, arrays_of, blocks_of
@@ -37,7 +38,7 @@ class Program:
     ) -> None:
         self._routines: dict[Hashable, Kernels] = {}
         self._library_types = has_cublas_for
-        self.plan = make_plan(module, self._routine_for, ALIGNMENT, donated)
+        self.plan = make_plan(module, self._routine_for, is_host_call, ALIGNMENT, donated)
         self.functions: list[Launch] = [
             x for r in self._routines.values() for x in r.launches.all if x.source
         ]

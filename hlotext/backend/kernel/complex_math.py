@@ -31,11 +31,11 @@ def _is_infinite(x: Expr) -> Expr:
     return abs(x).eq(math.inf)
 
 
-def _times_i(z: Complex) -> Complex:
+def times_i(z: Complex) -> Complex:
     return Complex(-z.imag, z.real)
 
 
-def _over_i(z: Complex) -> Complex:
+def over_i(z: Complex) -> Complex:
     return Complex(z.imag, -z.real)
 
 
@@ -69,7 +69,7 @@ def multiply(a: Complex, b: Complex) -> Complex:
 def divide(a: Complex, b: Complex) -> Complex:
     """Smith's method: scale by the divisor's larger part."""
     is_tall = abs(b.real) < abs(b.imag)
-    top, bottom = _choose(is_tall, _over_i(a), a), _choose(is_tall, _over_i(b), b)
+    top, bottom = _choose(is_tall, over_i(a), a), _choose(is_tall, over_i(b), b)
     ratio = bottom.imag / bottom.real
     scale = bottom.real + bottom.imag * ratio
     quotient = Complex((top.real + top.imag * ratio) / scale, (top.imag - top.real * ratio) / scale)
@@ -196,7 +196,7 @@ def _atanh(z: Complex) -> Complex:
 
 def _atan2(y: Complex, x: Complex) -> Complex:
     radius = _sqrt(add(multiply(x, x), multiply(y, y)))
-    return _over_i(_log(divide(add(x, _times_i(y)), radius)))
+    return over_i(_log(divide(add(x, times_i(y)), radius)))
 
 
 def _in_f64(function: Callable[..., Complex], *args: Complex) -> Complex:
@@ -219,12 +219,12 @@ _FUNCTIONS: dict[str, Callable[..., Complex]] = {
     "sinh": _sinh,
     "cosh": _cosh,
     "tanh": _tanh,
-    "sine": lambda z: _over_i(_sinh(_times_i(z))),
-    "cosine": lambda z: _cosh(_times_i(z)),
-    "tan": lambda z: _over_i(_tanh(_times_i(z))),
+    "sine": lambda z: over_i(_sinh(times_i(z))),
+    "cosine": lambda z: _cosh(times_i(z)),
+    "tan": lambda z: over_i(_tanh(times_i(z))),
     "asin": _asin,
     "acos": _acos,
-    "asinh": lambda z: _times_i(_asin(_over_i(z))),
+    "asinh": lambda z: times_i(_asin(over_i(z))),
     "acosh": _acosh,
     "atanh": _atanh,
     "atan2": _atan2,

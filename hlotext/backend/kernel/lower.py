@@ -49,9 +49,9 @@ def structure_of(instruction: Instruction) -> Hashable:
 
 def lower(instruction: Instruction, name: str) -> Kernel:
     body = body_of(instruction)
-    inputs = [_buffer(f"in{n}", p.array, Role.INPUT) for n, p in enumerate(body.parameters)]
+    inputs = [buffer_for(f"in{n}", p.array, Role.INPUT) for n, p in enumerate(body.parameters)]
     leaves = instruction.shape.leaves()
-    outputs = [_buffer(f"out{n}", leaf, Role.OUTPUT) for n, leaf in enumerate(leaves)]
+    outputs = [buffer_for(f"out{n}", leaf, Role.OUTPUT) for n, leaf in enumerate(leaves)]
     kernel = Kernel(name, inputs, outputs, [])
     if sizes := roles.rows_of(instruction):
         _lower_rows(kernel, body, sizes)
@@ -76,7 +76,7 @@ def copy_kernel(nbytes: int) -> Kernel:
     return Kernel(f"copy_{nbytes}", [source], [target], [nest])
 
 
-def _buffer(name: str, shape: Shape, role: Role) -> Buffer:
+def buffer_for(name: str, shape: Shape, role: Role) -> Buffer:
     size = shape.size * values.part_count(shape.dtype)
     return Buffer(name, values.storage_type(shape.dtype), size, role)
 
@@ -96,7 +96,7 @@ def _lower_rows(kernel: Kernel, body: Computation, sizes: Sequence[int]) -> None
         leaves = i.shape.leaves()
         for number, leaf in enumerate(leaves):
             if (i, number) not in places:
-                places[i, number] = _buffer(f"local{len(kernel.locals)}", leaf, Role.LOCAL)
+                places[i, number] = buffer_for(f"local{len(kernel.locals)}", leaf, Role.LOCAL)
                 kernel.locals.append(places[i, number])
         inputs = [places[_source(x)] for x in i.operands]
         outputs = [places[i, number] for number in range(len(leaves))]

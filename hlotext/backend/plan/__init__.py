@@ -15,10 +15,11 @@ from hlotext.syntax.header import Alias
 def make_plan(
     module: Module,
     routine_for: Callable[[Instruction], Routine],
+    is_on_host: Callable[[Instruction], bool],
     alignment: int,
     donated: Sequence[Alias] = (),
 ) -> Plan:
-    builder = PlanBuilder(routine_for)
+    builder = PlanBuilder(routine_for, is_on_host)
     plan = builder.build(module.entry, donated)
     coalesce(plan)
     plan.temp_bytes = allocate(plan.arrays, alignment)

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from hlotext.backend.executable import nest
-from hlotext.backend.host import is_host_call
 from hlotext.backend.memory import aligned_block
 from hlotext.backend.plan.schedule import schedule
 from hlotext.backend.plan.steps import (
@@ -46,8 +45,12 @@ def _flat(tree: Tree) -> list[Stored]:
 
 
 class PlanBuilder:
-    def __init__(self, routine_for: Callable[[Instruction], Routine]) -> None:
-        self._routine_for = routine_for
+    def __init__(
+        self,
+        routine_for: Callable[[Instruction], Routine],
+        is_on_host: Callable[[Instruction], bool],
+    ) -> None:
+        self._routine_for, self._is_on_host = routine_for, is_on_host
         self._plan = Plan([], [], [])
         self._steps: list[Step] = self._plan.steps
         self._now = 0
@@ -127,7 +130,7 @@ class PlanBuilder:
                 return self._while(i, op, operands[0])
             case ops.Conditional() as op:
                 return self._conditional(i, op, operands)
-        if is_host_call(i):
+        if self._is_on_host(i):
             outputs = [self._new(i.name, leaf.nbytes) for leaf in data_leaves(i.shape)]
             inputs = _flat(tuple(operands))
             self._step(HostCall(i, inputs, outputs), inputs)
