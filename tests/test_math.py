@@ -15,6 +15,14 @@ FUNCTIONS = {
     "sine": np.sin,
     "cosine": np.cos,
     "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
+    "cbrt": np.cbrt,
     "erf": np.vectorize(math.erf),
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
@@ -25,7 +33,7 @@ def samples(dtype):
     generator, size = np.random.default_rng(0), np.dtype(dtype).itemsize
     any_bits = np.frombuffer(generator.bytes(20_000 * size), dtype)
     usual = [generator.uniform(-scale, scale, 5000) for scale in (1, 10, 110, 750, 2e6)]
-    edges = [0, -0.0, np.inf, -np.inf, np.nan, *np.arange(200) * np.pi / 2]
+    edges = [0, -0.0, 1, -1, 89.4, 710.4, np.inf, -np.inf, np.nan, *np.arange(200) * np.pi / 2]
     return np.concatenate([any_bits, np.concatenate([*usual, edges]).astype(dtype)])
 
 
@@ -33,6 +41,7 @@ def assert_close(got, exact):
     wanted = exact.astype(got.dtype)
     is_finite = np.isfinite(wanted)
     np.testing.assert_array_equal(got[~is_finite], wanted[~is_finite])
+    assert (np.signbit(got) == np.signbit(wanted))[is_finite].all()
     assert (abs(got - exact) / np.spacing(abs(wanted)))[is_finite].max() <= MOST_ULPS
 
 
@@ -50,14 +59,29 @@ def test_unary(device, op, bits):
     assert_close(run(f"x = f{bits}[{x.size}] parameter(0) y = {op}(x)", device, x), exact)
 
 
-def test_power_and_magnitude(device):
+def test_power(device):
     x = samples("float32")
     y = np.random.default_rng(1).permutation(x)
-    body = (
-        f"x = f32[{x.size}] parameter(0) y = f32[{x.size}] parameter(1) "
-        f"t = tuple(power(x, y), abs(complex(x, y)))"
-    )
+    body = f"x = f32[{x.size}] parameter(0) y = f32[{x.size}] parameter(1) z = power(x, y)"
     x, y = (np.where(np.isnan(z), np.float32("nan"), z) for z in (x, y))  # Only quiet ones.
-    power, magnitude = run(body, device, x, y)
-    assert_close(power, np.power(x.astype(float), y.astype(float)))
-    assert_close(magnitude, np.hypot(x.astype(float), y.astype(float)))
+    assert_close(run(body, device, x, y), np.power(x.astype(float), y.astype(float)))
+
+
+@pytest.mark.parametrize("bits", [32, 64])
+def test_angle_and_magnitude(device, bits):
+    edges = np.array([0, -0.0, 1, -1, np.inf, -np.inf, np.nan], f"float{bits}")
+    x = samples(edges.dtype)
+    x = np.where(np.isnan(x), edges[-1], x)  # Only quiet ones.
+    y = np.concatenate([np.random.default_rng(1).permutation(x), x * 0.7, np.tile(edges, 7)])
+    x = np.concatenate([x, x, np.repeat(edges, 7)])
+    body = f"x = f{bits}[{x.size}] parameter(0) y = f{bits}[{x.size}] parameter(1) "
+    angle, magnitude = run(body + "t = tuple(atan2(y, x), abs(complex(x, y)))", device, x, y)
+    assert_close(angle, np.arctan2(y.astype(np.longdouble), x))
+    assert_close(magnitude, np.hypot(y.astype(np.longdouble), x))
+
+
+@pytest.mark.parametrize("bits", [32, 64])
+def test_whole_cube_roots_are_exact(bits):
+    roots = np.arange(-200, 200, dtype=f"float{bits}")
+    got = run(f"x = f{bits}[400] parameter(0) y = cbrt(x)", "cpu", roots**3)
+    np.testing.assert_array_equal(got, roots)

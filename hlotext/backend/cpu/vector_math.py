@@ -18,25 +18,29 @@ _LN2 = Fraction("0.69314718055994530941723212145817656807550013436026")
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755")
 # A minimax fit of (exp(x) - 1 - x) / x^2 within log(2) / 2 of zero, for f32.
 _EXP = (0.499999934, 0.166665201, 0.0416683942, 0.00836878043, 0.00138144667)
-# Least-squares fits at Chebyshev nodes: erf(x) / x in x^2 below 1, and log(erfc(x)) from 1 to 4.
-_ERF_NEAR = (
-    1.12837917,
-    -0.376126269,
-    0.112835975,
-    -0.0268543288,
-    0.00518931194,
-    -0.000801885498,
-    7.88249708e-05,
-)
-_ERF_FAR = (
-    -1.84960557,
-    -2.63896263,
-    -0.84316947,
-    -0.0412958059,
-    0.00955531123,
-    -0.00159620512,
-    0.000131959344,
-)
+# Least-squares fits at Chebyshev nodes: erf(x) / x in x^2 below 1, and log(erfc(x)) in x - 1 above.
+# fmt: off
+_ERF_NEAR = {
+    F32: (1.12837917, -0.376126269, 0.112835975, -0.0268543288, 0.00518931194, -0.000801885498,
+          7.88249708e-05),
+    F64: (1.1283791670955126, -0.37612638903183543, 0.1128379167094513, -0.026866170643256995,
+          0.005223977607269946, -0.0008548325982543225, 0.00012055295112667001,
+          -1.4924740785377576e-05, 1.6447471190594618e-06, -1.6208829856810202e-07,
+          1.3721520406351094e-08, -7.798543850549947e-10),
+}
+_ERF_FAR = {
+    F32: (-1.84960557, -2.63896263, -0.84316947, -0.0412958059, 0.00955531123, -0.00159620512,
+          0.000131959344),
+    F64: (-1.8496055099332485, -2.6389675142347175, -0.8431072563625583, -0.04156109795967665,
+          0.01003382448308591, -0.0019778968400512775, 0.0002372987531629881,
+          2.6344789703465896e-05, -2.7292312971824786e-05, 9.800620284955943e-06,
+          -2.26230088874583e-06, 3.010507222949905e-07, 6.210056805499698e-09,
+          -1.3348554964366889e-08, 3.1038831331662608e-09, -3.517103098716695e-10,
+          1.684532261522023e-11),
+}
+# fmt: on
+_HUGE = 1e9
+"""Past this, 1 is lost beside a square."""
 
 
 def _mantissa_bits(dtype: DType) -> int:
@@ -168,15 +172,78 @@ def _pow(x: Expr, y: Expr) -> Expr:
 
 
 def _hypot(x: Expr, y: Expr) -> Expr:
-    a, b = x.to(F64), y.to(F64)
-    size = call("sqrt", fma(a, a, b * b)).to(F32)
+    a, b, unit = x.to(F64), y.to(F64), None
+    if x.dtype is F64:
+        total = abs(a) + abs(b)
+        unit = select(total > 2.0**500, a.like(2.0**-600), 1.0)
+        unit = select(total < 2.0**-500, 2.0**600, unit)
+        a, b = a * unit, b * unit
+    size = call("sqrt", fma(a, a, b * b))
+    size = size.to(F32) if unit is None else size / unit
     return select(abs(x).eq(math.inf) | abs(y).eq(math.inf), math.inf, size)
 
 
+def _cbrt(x: Expr) -> Expr:
+    rough = _exp(_log_of_finite(abs(x)) * (1 / 3))
+    root = fma(abs(x) / (rough * rough) - rough, 1 / 3, rough)
+    return select(x.ne(0) & (abs(x) < math.inf), call("copysign", root, x), x)
+
+
 def _erf(x: Expr) -> Expr:
-    size = minimum(abs(x), 4.0)
-    far = 1 - call("exp", _polynomial(size - 1, _ERF_FAR))
-    return select(size < 1, x * _polynomial(x * x, _ERF_NEAR), call("copysign", far, x))
+    size = minimum(abs(x), 4.0 if x.dtype is F32 else 6.0)
+    far = 1 - call("exp", _polynomial(size - 1, _ERF_FAR[x.dtype]))
+    return select(size < 1, x * _polynomial(x * x, _ERF_NEAR[x.dtype]), call("copysign", far, x))
+
+
+def _hyperbolic(x: Expr, is_sine: bool) -> Expr:
+    """Far out it is exp(x / 2)^2 / 2, which overflows no sooner than the result."""
+    is_far = abs(x) > 22
+    less_one = _expm1(select(is_far, abs(x) * 0.5, abs(x)))
+    grown = less_one + 1
+    near = less_one + less_one / grown if is_sine else grown + 1 / grown
+    size = select(is_far, grown * 0.5 * grown, near * 0.5)
+    return call("copysign", size, x) if is_sine else size
+
+
+def _area(size: Expr, less_one: Expr) -> Expr:
+    """log(1 + less_one), which for a huge size is log(2 size)."""
+    is_huge = size > _HUGE
+    logarithm = _log1p(select(is_huge, size - 1, less_one))
+    return select(is_huge, logarithm + math.log(2), logarithm)
+
+
+def _asinh(x: Expr) -> Expr:
+    less_one = abs(x) + x * x / (1 + call("sqrt", fma(x, x, 1)))
+    return call("copysign", _area(abs(x), less_one), x)
+
+
+def _acosh(x: Expr) -> Expr:
+    return select(x < 1, math.nan, _area(x, x - 1 + call("sqrt", (x - 1) * (x + 1))))
+
+
+def _atanh(x: Expr) -> Expr:
+    return call("copysign", _log1p(2 * abs(x) / (1 - abs(x))) * 0.5, x)
+
+
+def _atan2(y: Expr, x: Expr) -> Expr:
+    """The angle is folded into the first octant, and then to within pi/8 of zero."""
+    a, b = abs(y), abs(x)
+    is_steep = a > b
+    ratio = select(is_steep, b, a) / select(is_steep, a, b)
+    ratio = select(a.eq(b), select(a.eq(0), a, 1.0), ratio)
+    is_upper = ratio > math.tan(math.pi / 8)
+    t = select(is_upper, (ratio - 1) / (ratio + 1), ratio)
+    series = [(-1) ** n / (2 * n + 1) for n in range(1, 9 if x.dtype is F32 else 20)]
+    angle = fma(t * (t * t), _polynomial(t * t, series), t)
+    high, low = _pieces(_HALF_PI / 2, 20, 2)
+    angle = select(is_upper, angle + low + high, angle)
+    angle = select(is_steep, math.pi / 2 - angle, angle)
+    return call("copysign", select(_bits(x) < 0, math.pi - angle, angle), y)
+
+
+def _other_side(x: Expr) -> Expr:
+    """Of a right triangle whose hypotenuse is 1."""
+    return call("sqrt", (1 - x) * (1 + x))
 
 
 def _quadrant(x: Expr) -> tuple[Expr, Expr, Expr]:
@@ -216,15 +283,24 @@ _BOTH: dict[str, Callable[..., Expr]] = {
     "sin": _sin,
     "cos": lambda x: _sin(x, 1),
     "tan": _tan,
+    "asin": lambda x: _atan2(x, _other_side(x)),
+    "acos": lambda x: _atan2(_other_side(x), x),
+    "atan2": _atan2,
+    "sinh": lambda x: _hyperbolic(x, is_sine=True),
+    "cosh": lambda x: _hyperbolic(x, is_sine=False),
+    "asinh": _asinh,
+    "acosh": _acosh,
+    "atanh": _atanh,
+    "erf": _erf,
+    "cbrt": _cbrt,
+    "hypot": _hypot,
     "scale": _scale,
     "rsqrt": lambda x: 1 / call("sqrt", x),
 }
 EXPANSIONS: dict[tuple[str, DType], Callable[..., Expr]] = {
     **{(name, dtype): function for name, function in _BOTH.items() for dtype in (F32, F64)},
     ("pow", F32): _pow,
-    ("erf", F32): _erf,
-    ("hypot", F32): _hypot,
     ("from_half", U16): lambda x: narrow_floats.decode_format(x, narrow_floats.FORMATS[F16]),
     ("to_half", F32): lambda x: narrow_floats.encode_format(x, narrow_floats.FORMATS[F16]).to(U16),
 }
-"""By op and operand type. Any other function of expr.MATH calls libm for each lane."""
+"""By op and operand type. The f64 power, which is not here, calls libm for each lane."""
