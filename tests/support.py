@@ -140,6 +140,7 @@ LOW_THRESHOLDS = {
     "backend.gpu.nests": {"_LEAST_STEPS": 1, "MULTIPROCESSORS": 3},
     "backend.gpu.rows": {"MULTIPROCESSORS": 2},
     "backend.gpu.streams": {"_WINDOW": 5},
+    "backend.plan": {"_LARGE_COPY": 1, "_LEAST_ROUNDS": 2},
     "backend.plan.allocation": {"_SMALLEST_LODGER": 1, "_SMALLEST_HOST": 1},
     "passes.expand.dilation": {"_LEAST_PRODUCTS": 1},
     "passes.fusion.anchors": {"MAX_KERNEL_SIZE": 12, "_MANY_UPDATES": 2},

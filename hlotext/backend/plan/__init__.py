@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TypeGuard
 
 from hlotext.backend.plan.allocation import allocate
 from hlotext.backend.plan.builder import PlanBuilder
 from hlotext.backend.plan.coalescing import coalesce
-from hlotext.backend.plan.steps import Plan, Routine
+from hlotext.backend.plan.steps import Copy, Loop, Plan, Routine, Step, all_steps
 from hlotext.ir.module import Instruction, Module
 from hlotext.syntax.header import Alias
+
+_LARGE_COPY = 4096
+_LEAST_ROUNDS = 4
 
 
 def make_plan(
@@ -19,8 +23,23 @@ def make_plan(
     alignment: int,
     donated: Sequence[Alias] = (),
 ) -> Plan:
-    builder = PlanBuilder(routine_for, is_on_host)
-    plan = builder.build(module.entry, donated)
-    coalesce(plan)
+    def build(doubled: set[Instruction]) -> Plan:
+        plan = PlanBuilder(routine_for, is_on_host, doubled).build(module.entry, donated)
+        coalesce(plan)
+        return plan
+
+    plan = build(set())
+    # With two rounds at a time, state that cannot be updated in place goes there and back again.
+    if copying := {step.instruction for step in all_steps(plan.steps) if _is_copying_loop(step)}:
+        plan = build(copying)
     plan.temp_bytes = allocate(plan.arrays, alignment)
     return plan
+
+
+def _is_copying_loop(step: Step) -> TypeGuard[Loop]:
+    return (
+        isinstance(step, Loop)
+        and (step.trip_count or 0) >= _LEAST_ROUNDS
+        and not any(isinstance(x, Loop) for x in all_steps(step.body))
+        and any(isinstance(x, Copy) and x.source.nbytes >= _LARGE_COPY for x in step.body)
+    )

@@ -5,7 +5,7 @@ Time advances by two with each step: it reads at an even time, and writes at the
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,10 @@ class PlanBuilder:
         self,
         routine_for: Callable[[Instruction], Routine],
         is_on_host: Callable[[Instruction], bool],
+        doubled: Container[Instruction],
     ) -> None:
+        """`doubled` are counted loops that take two rounds at a time."""
+        self._doubled = doubled
         self._routine_for, self._is_on_host = routine_for, is_on_host
         self._plan = Plan([], [], [])
         self._steps: list[Step] = self._plan.steps
@@ -177,6 +180,10 @@ class PlanBuilder:
         return inner, result
 
     def _while(self, i: Instruction, op: ops.While, start: Tree) -> Tree:
+        count, is_doubled = stated_trip_count(i), i in self._doubled
+        if count and is_doubled:
+            count, is_odd = divmod(count, 2)
+            start = self._computation(op.body, [start]) if is_odd else start
         starts = _flat(start)
         changing = [n for n, changes in enumerate(_changing(i)) if changes]
         before = {n: self._copy(starts[n]) for n in changing}
@@ -190,7 +197,6 @@ class PlanBuilder:
         def whole(parts: dict[int, Stored]) -> Tree:
             return nest(i.shape, iter([parts.get(n, x) for n, x in enumerate(starts)]))
 
-        count = stated_trip_count(i)
         condition, goes_on = list[Step](), self._new(i.name, 0)
         if count is None:
             condition, goes_on = self._block(
@@ -200,7 +206,8 @@ class PlanBuilder:
         self._now += 2
 
         def one_round() -> dict[int, Stored]:
-            ends = _flat(self._computation(op.body, [whole(state)]))
+            after = self._computation(op.body, [whole(state)])
+            ends = _flat(self._computation(op.body, [after]) if is_doubled else after)
             waiting = self._copy_all([ends[n] for n in changing])
             return {
                 n: _join(state[n], self._copy(x)) for n, x in zip(changing, waiting, strict=True)
