@@ -1,6 +1,8 @@
 """What a caller of the Python interface can rely on."""
 
 import concurrent.futures
+import ctypes
+import mmap
 import os
 import pickle
 import signal
@@ -15,6 +17,8 @@ from support import ROOT, assert_same, compile_for, entry, run, whole_numbers
 
 import hlotext
 from hlotext import cache
+from hlotext.backend.cpu import CpuBackend
+from hlotext.backend.executable import Options
 from hlotext.backend.memory import available_memory
 from hlotext.backend.processors import usable_threads
 
@@ -122,6 +126,38 @@ def test_calls_from_several_threads(device):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         for x, result in zip(inputs * 3, pool.map(product, inputs * 3), strict=True):
             assert_same(result, x @ x @ x.T)
+
+
+@pytest.mark.parametrize("device", ["cpu", "x86-64-v3", "x86-64"], indirect=True)
+@pytest.mark.parametrize("dtype", ["u8", "bf16", "f32", "c64"])
+def test_nothing_is_read_beside_an_argument(device, dtype):
+    """It fills one page, between two that crash whoever touches them."""
+    size = mmap.PAGESIZE // hlotext.parse(f"negate({dtype}[1] x)").entry.root.shape.nbytes
+    module = entry(f"""x = {dtype}[{size}] parameter(0)
+    f = slice(x), slice={{[0:1]}} s = {dtype}[] reshape(f) p = pad(x, s), padding=37_41
+    q = slice(p), slice={{[1:{size + 78}:2]}} t = tuple(negate(p), q)""")
+    pages = np.frombuffer(mmap.mmap(-1, 3 * mmap.PAGESIZE), np.uint8).reshape(3, -1)
+    (values,) = whole_numbers(module)
+    x = pages[1].view(values.dtype)
+    x[:] = values
+    for page in pages[::2]:
+        assert not ctypes.CDLL(None).mprotect(page.ctypes, mmap.PAGESIZE, 0)
+    assert_same(compile_for(module, device)(x), compile_for(module, "interpreter")(values))
+
+
+@pytest.mark.parametrize("rounds", [10, 11])
+def test_a_loop_does_not_copy_state_that_it_cannot_update_in_place(device, rounds):
+    text = f"""x = f32[40,50] parameter(0) start = tuple(s32[] constant(0), x)
+    y = while(start), condition={{ s = (s32[], f32[40,50]) parameter(0)
+      i = get-tuple-element(s), index=0 c = compare(i, s32[] constant({rounds})), direction=LT }},
+    body={{ s = (s32[], f32[40,50]) parameter(0) i = get-tuple-element(s), index=0
+      a = get-tuple-element(s), index=1 r = reverse(a), dimensions={{0}}
+      t = tuple(add(i, s32[] constant(1)), add(a, add(r, r))) }}"""
+    module = entry(text)
+    (x,) = whole_numbers(module)
+    assert_same(compile_for(module, device)(x), compile_for(module, "interpreter")(x))
+    plan = CpuBackend().stage(module, "buffer-assignment", Options())
+    assert "copy" not in plan.split("5 times")[1]
 
 
 def test_results_repeat_bit_for_bit():

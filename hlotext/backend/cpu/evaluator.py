@@ -31,7 +31,7 @@ from hlotext.backend.kernel.expr import (
     walk,
 )
 from hlotext.backend.kernel.index import Atom, Axis, Division, Index
-from hlotext.backend.kernel.program import Buffer, Store
+from hlotext.backend.kernel.program import Buffer, Role, Store
 from hlotext.ir.dtypes import DType
 
 MAX_SHUFFLED_STRIDE = 4
@@ -186,16 +186,19 @@ class Evaluator:
             addresses = self._addresses(load.buffer, load.index)
             return self._masked("gather", addresses, self._mask(guard), load.dtype)
         reach = (lanes.live - 1) * stride if lanes else 0
-        pointer = self.address(load.buffer, load.index + min(reach, 0))
+        low, count = min(reach, 0), abs(reach) + 1
+        if stride == 2 and _is_in_pairs(load):  # Both halves of a pair can then share one load.
+            low, count = -(load.index.constant % 2), count + 1
+        pointer = self.address(load.buffer, load.index + low)
         if guard:
             pointer = f.select(guard, pointer, self.unit.data("zeros", _ZEROS))
         if not lanes or not stride:
             return f.load(type_, pointer, size)
         if lanes.prefetches and stride == 1 and load.buffer.nbytes > _CACHED_BYTES:
             self._prefetch(load.buffer, pointer, size)
-        # Exactly the span is read, never a byte past it: the array may end there.
-        span = f.load(vector_type(abs(reach) + 1, type_), pointer, size)
-        picks = [lane * stride - min(reach, 0) for lane in range(lanes.live)]
+        # No byte past the span is read: the array may end there.
+        span = f.load(vector_type(count, type_), pointer, size)
+        picks = [lane * stride - low for lane in range(lanes.live)]
         return f.shuffle(span, None, picks + [span.width] * (lanes.width - lanes.live))
 
     def _prefetch(self, buffer: Buffer, pointer: Value, step_bytes: int) -> None:
@@ -205,15 +208,33 @@ class Evaluator:
             self.f.prefetch(self.f.offset(pointer, distance + line), 1)
 
     def _masked_span(self, load: Load, guard: Value, stride: int) -> Value:
-        """Of a span of memory, only the elements that the guard allows are read."""
+        """Of a span of memory, the elements that the guard allows."""
         f, mask, size = self.f, self._mask(guard), load.dtype.nbytes
         pointer = self.address(load.buffer, load.index)
         if load.buffer.nbytes > _CACHED_BYTES // 4:  # AMD's own prefetcher ignores masked loads.
             self._prefetch(load.buffer, pointer, stride * size)
         places = range(stride * mask.width)
         spread = f.shuffle(mask, None, [mask.width if n % stride else n // stride for n in places])
-        span = self._masked("load", pointer, spread, load.dtype)
-        return f.shuffle(span, None, places[::stride])
+        if self.target.masks_loads_of(load.dtype) or load.buffer.role is Role.LOCAL:
+            span = self._masked("load", pointer, spread, load.dtype)
+            return f.shuffle(span, None, places[::stride])
+        span = self._span_in_bounds(load, mask, len(places))
+        return f.select(mask, f.shuffle(span, None, places[::stride]), 0)
+
+    def _span_in_bounds(self, load: Load, mask: Value, count: int) -> Value:
+        """The whole span. One that crosses an end of the array is read an element at a time."""
+        f, buffer, type_ = self.f, load.buffer, scalar_type(load.dtype)
+        base, first = self.pointers[buffer], self.offset(load.index)
+        fits = f.compare("ult", first, max(buffer.size - count + 1, 0))
+        zeros = self.unit.data("zeros", _ZEROS)
+        pointer = f.variable(f.select(fits, f.offset(base, first, type_), zeros), "span")
+        with f.when(f.binary("xor", fits, -1)), f.when(self.operations.across_lanes("or", mask)):
+            edge = f.stack(f"[{count} x {type_}]", "edge")
+            with f.loop(0, count, hint="lane") as lane:
+                at = f.least(f.greatest(f.add(first, lane), 0), buffer.size - 1)
+                f.store(f.load(type_, f.offset(base, at, type_), 1), f.offset(edge, lane, type_))
+            pointer.set(edge)
+        return f.load(vector_type(count, type_), pointer.get(), load.dtype.nbytes)
 
     def _mask(self, guard: Value | None) -> Value:
         assert self.lanes
@@ -267,6 +288,10 @@ class Evaluator:
             mask = self._mask(None)
         name = f"llvm.masked.{kind}.{suffix(value.type)}.{suffix(pointer.type)}"
         f.call("void", name, value, _aligned(pointer, size), mask)
+
+
+def _is_in_pairs(load: Load) -> bool:
+    return not any(n % 2 for n in (load.buffer.size, *load.index.terms.values()))
 
 
 def _aligned(pointer: Value, size: int) -> str:

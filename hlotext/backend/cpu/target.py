@@ -53,6 +53,10 @@ class Target:
     def has_few_registers(self) -> bool:
         return self.registers < 32
 
+    def masks_loads_of(self, dtype: DType) -> bool:
+        """Without the instruction, LLVM branches on every lane of a masked load."""
+        return self.vector_bytes == 64 or (self.vector_bytes == 32 and dtype.nbytes >= 4)
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.nbytes
 
