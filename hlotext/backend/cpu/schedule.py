@@ -18,6 +18,7 @@ _OP_CYCLES = 0.4
 _WEIGHTS = {**dict.fromkeys(MATH, 20), "div": 6, "sqrt": 8, "rem": 20}
 _ACROSS_LANES_CYCLES = 8
 _LIGHT_WORK = 12
+_FEW_REPEATS = 8
 _WORTH_WIDENING = 1 << 24
 """Operations in all. A wider body takes longer to compile."""
 
@@ -72,6 +73,8 @@ class _Model:
         kept, reduced = (
             sorted(axes, key=lambda axis: axis is vector) for axes in (nest.axes, nest.reduced)
         )
+        if vector in reduced:
+            kept.sort(key=self._repeats_largest_load)
         rounds, total = dict[object, int](), 1
         for axis in (*kept, *reduced):
             total *= ceil_div(self.counts[axis], self._lanes if axis is vector else 1)
@@ -102,6 +105,11 @@ class _Model:
         )
         is_long = self._work_along(vector) > _LIGHT_WORK
         return Schedule(kept, reduced, vector, self._width(vector), cycles, transposed, is_long)
+
+    def _repeats_largest_load(self, axis: Axis) -> bool:
+        """Such an axis is better as an inner loop, which finds the load's row in the cache."""
+        largest = max(self._loads, key=lambda load: load.buffer.nbytes, default=None)
+        return largest is not None and axis not in largest.depends and axis.extent <= _FEW_REPEATS
 
     def _access(self, index: Index, vector: Axis | None, is_masked: bool = False) -> float:
         stride = index.stride(vector) if vector else 0

@@ -25,6 +25,7 @@ _DEEP_TILE_ROWS = 384
 _STRIDED_DEPTH = 256
 _SHORT_DEPTH = 256
 _FEW_ROWS = 48
+_CACHED_BYTES = 12 << 20
 _CACHE_SET_BYTES = 1024
 """Rows a multiple of this apart evict each other from the first-level cache."""
 
@@ -63,13 +64,13 @@ class Tiling:
         self.right_stride = self.right_step if self._reads_right_in_place() else None
 
     def _widest(self) -> int:
-        """A panel of several passes shares the work of gathering a tile, and of storing one.
+        """A panel of several passes shares the work of fetching a tile, and of storing one.
 
         Where that work is small, a panel of one pass is better, because it is read in order.
         """
-        product = self.product
-        is_plain = self.left_strides and volume(product.nest.reduced) > _SHORT_DEPTH
-        if is_plain or volume(product.rows) <= _FEW_ROWS:
+        rows, depth = volume(self.product.rows), volume(self.product.nest.reduced)
+        is_near = self.left_strides and rows * depth * self.dtype.nbytes <= _CACHED_BYTES
+        if rows <= _FEW_ROWS or (is_near and depth > _SHORT_DEPTH):
             return self._span
         return widest_panel(self.dtype)
 
