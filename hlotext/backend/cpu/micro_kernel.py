@@ -65,10 +65,8 @@ class Micro(NamedTuple):
 
 
 def commonest_micros(target: Target) -> list[Micro]:
-    widths, step = (
-        {pass_width(F32, target), widest_panel(F32)},
-        1 if target.has_few_registers else None,
-    )
+    widths = {pass_width(F32, target), widest_panel(F32)}
+    step = 1 if target.has_few_registers else None
     return [Micro(F32, pass_height(F32, x, target), x, left_step=step) for x in sorted(widths)]
 
 
