@@ -103,6 +103,10 @@ def assert_agrees_with_interpreter(module, device, **options):
     )
 
 
+def listed(items):
+    return ",".join(map(str, items))
+
+
 def command(*words, stdin=None, cwd=ROOT, status=0, env=None):
     """Runs a command as a user would. No outcome may be a traceback."""
     environment = {**os.environ, "PATH": ENVIRONMENT_PATH, **(env or {})}

@@ -6,16 +6,12 @@ import random
 import numpy as np
 import pytest
 from hypothesis import given, strategies
-from support import COMPILED, compile_for, entry, low_thresholds, require_device
+from support import COMPILED, compile_for, entry, listed, low_thresholds, require_device
 
 import hlotext
 from hlotext.backend.host import custom_calls
 
 LENGTHS = [1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 22, 26, 34, 35, 64, 90, 19]
-
-
-def listed(items):
-    return ",".join(map(str, items))
 
 
 def transform(kind, bits, batch, lengths):

@@ -5,14 +5,17 @@ import random
 
 import pytest
 from hypothesis import given, strategies
-from support import COMPILED, assert_agrees_with_interpreter, entry, low_thresholds, require_device
+from support import (
+    COMPILED,
+    assert_agrees_with_interpreter,
+    entry,
+    listed,
+    low_thresholds,
+    require_device,
+)
 
 TYPES = [("f32", "f32")] * 3 + [("f64", "f64"), ("bf16", "f32"), ("s8", "s32"), ("s32", "s32")]
 SIZES = [2, 3, 4, 6, 7, 12, 16, 18, 25, 35, 64, 70]
-
-
-def listed(items):
-    return ",".join(map(str, items))
 
 
 def random_dot(pick):

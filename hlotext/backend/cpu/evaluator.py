@@ -214,20 +214,20 @@ class Evaluator:
         if load.buffer.nbytes > _CACHED_BYTES // 4:  # AMD's own prefetcher ignores masked loads.
             self._prefetch(load.buffer, pointer, stride * size)
         places = range(stride * mask.width)
+        if not self.target.masks_loads_of(load.dtype) and load.buffer.role is not Role.LOCAL:
+            span = self._span_in_bounds(load, pointer, mask, len(places))
+            return f.select(mask, f.shuffle(span, None, places[::stride]), 0)
         spread = f.shuffle(mask, None, [mask.width if n % stride else n // stride for n in places])
-        if self.target.masks_loads_of(load.dtype) or load.buffer.role is Role.LOCAL:
-            span = self._masked("load", pointer, spread, load.dtype)
-            return f.shuffle(span, None, places[::stride])
-        span = self._span_in_bounds(load, mask, len(places))
-        return f.select(mask, f.shuffle(span, None, places[::stride]), 0)
+        span = self._masked("load", pointer, spread, load.dtype)
+        return f.shuffle(span, None, places[::stride])
 
-    def _span_in_bounds(self, load: Load, mask: Value, count: int) -> Value:
+    def _span_in_bounds(self, load: Load, start: Value, mask: Value, count: int) -> Value:
         """The whole span. One that crosses an end of the array is read an element at a time."""
         f, buffer, type_ = self.f, load.buffer, scalar_type(load.dtype)
         base, first = self.pointers[buffer], self.offset(load.index)
         fits = f.compare("ult", first, max(buffer.size - count + 1, 0))
         zeros = self.unit.data("zeros", _ZEROS)
-        pointer = f.variable(f.select(fits, f.offset(base, first, type_), zeros), "span")
+        pointer = f.variable(f.select(fits, start, zeros), "span")
         with f.when(f.binary("xor", fits, -1)), f.when(self.operations.across_lanes("or", mask)):
             edge = f.stack(f"[{count} x {type_}]", "edge")
             with f.loop(0, count, hint="lane") as lane:

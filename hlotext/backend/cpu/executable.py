@@ -85,10 +85,11 @@ class _HostCalls:
 
 def _viewer(call: HostCall) -> Callable[..., tuple[list[Array], list[Array]]]:
     """From addresses to arguments and results. In a loop, the same addresses keep coming."""
+    shapes = call.shapes
 
     @functools.lru_cache(2)
     def view(*addresses: int | None) -> tuple[list[Array], list[Array]]:
-        arrays = list(map(_array_at, addresses, call.shapes))
+        arrays = list(map(_array_at, addresses, shapes))
         return arrays[: len(call.inputs)], arrays[len(call.inputs) :]
 
     return view

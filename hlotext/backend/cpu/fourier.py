@@ -47,9 +47,10 @@ class Transform:
         # Only the last axis can be real. It comes first on the way there, and last on the way back.
         axes, dims = list(range(-len(lengths), 0)), x.dims if kind == "IRFFT" else fft.dims
         axes = axes if kind == "IRFFT" else axes[::-1]
-        needs_spectrum = kind == "IRFFT" and len(axes) > 1
-        self._shared = [Buffer("spectrum", source.dtype, source.size, Role.LOCAL)] * needs_spectrum
-        between = [*self._shared, result][0]
+        self._shared, between = list[Buffer](), result
+        if kind == "IRFFT" and len(axes) > 1:  # A real result has no room for the spectrum.
+            between = Buffer("spectrum", source.dtype, source.size, Role.LOCAL)
+            self._shared.append(between)
         buffers = [source, *[between] * (len(axes) - 1), result]
         sign, is_real = 1 if kind.startswith("I") else -1, kind.endswith("RFFT")
         self._steps = [
@@ -63,6 +64,14 @@ class Transform:
             function.share(buffer)
         for step in self._steps:
             step.emit(function)
+
+
+def _lines_per_block(lines: int, line_bytes: int, lanes: int) -> int:
+    """A vector of them, unless half its lanes would be empty or the block would leave the cache."""
+    count = lanes
+    while count > 1 and (count >= 2 * lines or count * line_bytes > _BLOCK_BYTES):
+        count //= 2
+    return count
 
 
 class _OneAxis:
@@ -80,14 +89,8 @@ class _OneAxis:
         counts = (outer, self._inner) if self._inner > 1 else (1, outer)
         self._outer, self._line = Axis("outer", counts[0]), Axis("line", counts[1])
         dtype = buffers[0].dtype
-        line_bytes, self._lines = (
-            2 * work_elements(length, is_real) * dtype.nbytes,
-            target.lanes(dtype),
-        )
-        while self._lines > 1 and (
-            self._lines >= 2 * self._line.extent or self._lines * line_bytes > _BLOCK_BYTES
-        ):
-            self._lines //= 2
+        line_bytes = 2 * work_elements(length, is_real) * dtype.nbytes
+        self._lines = _lines_per_block(self._line.extent, line_bytes, target.lanes(dtype))
         self._block = block = BlockTransform(length, sign, is_real, dtype, self._lines)
         self._ends = [Buffer(name, dtype, block.result.size, Role.LOCAL) for name in ("in", "out")]
         """The block's first and last buffer, indexed by a line's number in the whole array."""

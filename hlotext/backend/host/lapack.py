@@ -214,10 +214,8 @@ def lapack_function(target: str, instruction: Instruction) -> HostFunction:
     shapes = instruction.shape.leaves()
     operands = [leaf for operand in instruction.operands for leaf in operand.shape.leaves()]
     batch = operands[0].dims[: -routine.operand_ranks[0]]
-    count, is_empty = (
-        math.prod(batch),
-        any(not x.size for x in operands if x.rank == len(batch) + 2),
-    )
+    count = math.prod(batch)
+    is_empty = any(not x.size for x in operands if x.rank == len(batch) + 2)
 
     def run_batch(arguments: list[Array]) -> list[Array]:
         if is_empty:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hlotext.backend.kernel.complex_math import add, over_i, subtract, times_i
+from hlotext.backend.kernel.complex_math import add, multiply, over_i, subtract, times_i
 from hlotext.backend.kernel.expr import Const, Expr, Load, fma
 from hlotext.backend.kernel.index import Axis, Index, fixed
 from hlotext.backend.kernel.program import Buffer, Nest, Role, Store
@@ -42,10 +42,6 @@ def roots_of_unity(count: int, sign: int) -> Array:
 
 def _conjugate(z: Complex) -> Complex:
     return Complex(z.real, -z.imag)
-
-
-def _times(z: Complex, w: Complex) -> Complex:
-    return Complex(fma(-z.imag, w.imag, z.real * w.real), fma(z.imag, w.real, z.real * w.imag))
 
 
 def _weighted(total: Complex | None, z: Complex, weight: float) -> Complex:
@@ -134,7 +130,7 @@ class BlockTransform:
         xs = [self._get((time.index + n * rest) * done + frequency.index) for n in range(radix)]
         ys, step = _butterfly(xs, self.sign), self.length // (radix * rest)
         if rest > 1:
-            ys[1:] = [_times(y, self._root(time.index * k * step)) for k, y in enumerate(ys) if k]
+            ys[1:] = [multiply(y, self._root(time.index * k * step)) for k, y in enumerate(ys) if k]
         places = [(time.index * radix + k) * done + frequency.index for k in range(radix)]
         self._move_on([time, frequency], dict(zip(places, ys, strict=True)))
 
@@ -142,7 +138,7 @@ class BlockTransform:
         """Between a real line's spectrum and that of its pairs, in either direction."""
         k = Axis("frequency", count)
         z, mirror = self._get(k.index), _conjugate(self._get(k.index * -1 + self.length // 2))
-        turned = times_i(_times(subtract(z, mirror), self._root(k.index)))
+        turned = times_i(multiply(subtract(z, mirror), self._root(k.index)))
         mixed = (add if self.sign > 0 else subtract)(add(z, mirror), turned)
         self._move_on([k], {k.index: mixed})
 

@@ -1,8 +1,8 @@
-"""LU, Cholesky and triangular solves of small matrices as HLO loops, in place of LAPACK calls.
+"""LU, Cholesky and triangular solves of small matrices as plain HLO, in place of LAPACK calls.
 
 A call goes through Python once for each matrix, which costs far more than a small one's arithmetic.
-Here matrices are [rows, columns, batch], so that vectors run along the batch. Results, and `info`
-for a singular or indefinite matrix, are those of LAPACK's unblocked routines.
+Factors, and `info` for a singular or indefinite matrix, are those of LAPACK's unblocked routines.
+HLO's own cholesky will not do: it has no `info`, and keeps nothing of a matrix on which it fails.
 """
 
 from __future__ import annotations
@@ -22,7 +22,6 @@ from hlotext.passes.rewriter import Rewriter, RuleSet
 _LONGEST_SIDE = 16
 _LEAST_BATCH = 32
 """Outside a loop, fewer calls take less time than compiling their replacement."""
-_FLIP = (1, 0, 2)
 
 
 def expand_small_lapack(module: Module) -> bool:
@@ -43,15 +42,7 @@ def _expand(
         return None
     if not _is_small(root, least_batch) or lapack.problem(target, root):
         return None
-    batch = root.operands[0].dims[:-2]
-    matrices = [
-        b.transpose(b.reshape(x, (math.prod(batch), *x.dims[-2:])), (1, 2, 0))
-        for x in root.operands
-    ]
-    results = [
-        b.reshape(b.transpose(x, (len(x.dims) - 1, *range(len(x.dims) - 1))), batch + x.dims[:-1])
-        for x in routine(b, lapack.settings(root), *matrices)
-    ]
+    results = routine(b, lapack.settings(root), *root.operands)
     # What does not fit stays a call, which reports it.
     stated = [(x.dtype, x.dims) for x in root.shape.leaves()]
     return b.nest(root.shape, results) if stated == [(x.dtype, x.dims) for x in results] else None
@@ -66,6 +57,16 @@ def _is_small(call: Instruction, least_batch: int) -> bool:
         and math.prod(x.dims[:-2]) >= least_batch
         for x in call.operands
     )
+
+
+def _batch_last(b: Emitter, x: Instruction) -> Instruction:
+    """[rows, columns, batch], so that vectors run along the batch."""
+    return b.transpose(b.reshape(x, (math.prod(x.dims[:-2]), *x.dims[-2:])), (1, 2, 0))
+
+
+def _batch_first(b: Emitter, results: State, matrices: Instruction) -> State:
+    moved = [b.transpose(x, (len(x.dims) - 1, *range(len(x.dims) - 1))) for x in results]
+    return [b.reshape(x, matrices.dims[:-2] + x.dims[1:]) for x in moved]
 
 
 def _is_at(b: Emitter, direction: str, x: Instruction, axis: int, at: Instruction) -> Instruction:
@@ -116,10 +117,11 @@ def _lu_step(b: Emitter, j: Instruction, state: State) -> State:
     return [a, b.put(pivots, 0, j, b.plus(place, 1)), _first_failure(b, info, is_singular, j)]
 
 
-def _getrf(b: Emitter, _: lapack.Config, a: Instruction) -> State:
+def _getrf(b: Emitter, _: lapack.Config, matrices: Instruction) -> State:
+    a = _batch_last(b, matrices)
     count, batch = min(a.dims[:2]), a.dims[2]
     pivots, info = (b.full(0, dtypes.S32, dims) for dims in ((count, batch), (batch,)))
-    return b.counted_loop(count, [a, pivots, info], _lu_step)
+    return _batch_first(b, b.counted_loop(count, [a, pivots, info], _lu_step), matrices)
 
 
 def _cholesky_step(b: Emitter, j: Instruction, state: State) -> State:
@@ -136,35 +138,24 @@ def _cholesky_step(b: Emitter, j: Instruction, state: State) -> State:
     return [b.put(a, 0, j, row), _first_failure(b, info, fails, j)]
 
 
-def _potrf(b: Emitter, config: lapack.Config, a: Instruction) -> State:
-    if a.dims[0] != a.dims[1]:
+def _potrf(b: Emitter, config: lapack.Config, matrices: Instruction) -> State:
+    if matrices.dims[-2] != matrices.dims[-1]:
         return []
-    order = _FLIP if config["uplo"] == "L" else (0, 1, 2)
+    a, order = _batch_last(b, matrices), (1, 0, 2) if config["uplo"] == "L" else (0, 1, 2)
     start = [b.transpose(a, order), b.full(0, dtypes.S32, a.dims[2:])]
     upper, info = b.counted_loop(a.dims[0], start, _cholesky_step)
-    return [b.transpose(upper, order), info]
+    return _batch_first(b, [b.transpose(upper, order), info], matrices)
 
 
 def _trsm(b: Emitter, config: lapack.Config, a: Instruction, rhs: Instruction) -> State:
-    is_left, is_lower, size = config["side"] != "R", config["uplo"] == "L", a.dims[0]
-    if a.dims[1] != size or rhs.dims[0 if is_left else 1] != size:
-        return []
-    if (config["trans_x"] != "N") == is_left:
-        a, is_lower = b.transpose(a, _FLIP), not is_lower
-
-    def step(inner: Emitter, turn: Instruction, state: State) -> State:
-        x, a = state
-        i = turn if is_lower else inner.minus(inner.like(turn, size - 1), turn)
-        row, column = inner.take(x, 0, i), inner.take(a, 1, i)
-        if config["diag"] != "U":
-            row = inner.divide(row, _spread(inner, inner.take(column, 0, i), row))
-        solved = _spread(inner, row, x)
-        reduced = inner.minus(x, inner.multiply(_spread_column(inner, column, x), solved))
-        x = inner.select(_is_at(inner, "GT" if is_lower else "LT", x, 0, i), reduced, x)
-        return [inner.select(_is_at(inner, "EQ", x, 0, i), solved, x), a]
-
-    order = (0, 1, 2) if is_left else _FLIP
-    return [b.transpose(b.counted_loop(size, [b.transpose(rhs, order), a], step)[0], order)]
+    op = ops.TriangularSolve(
+        left_side=config["side"] != "R",
+        lower=config["uplo"] == "L",
+        unit_diagonal=config["diag"] == "U",
+        transpose_a="NO_TRANSPOSE" if config["trans_x"] == "N" else "TRANSPOSE",
+    )
+    fits = a.dims[-2] == a.dims[-1] == rhs.dims[-2 if op.left_side else -1]
+    return [b.add(op, a, rhs)] if fits else []
 
 
 _BY_NAME: dict[str, Callable[..., State]] = {"getrf": _getrf, "potrf": _potrf, "trsm": _trsm}
