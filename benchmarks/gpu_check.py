@@ -25,8 +25,8 @@ from gpu_report import least_bytes  # noqa: E402
 
 import hlotext  # noqa: E402
 from hlotext.analysis.check import check_results  # noqa: E402
-from hlotext.backend.executable import Options  # noqa: E402
 from hlotext.data.inputs import seeded_inputs  # noqa: E402
+from hlotext.runtime.executable import Options  # noqa: E402
 
 SECONDS = 450
 TF32_ERROR = 5e-3

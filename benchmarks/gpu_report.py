@@ -6,8 +6,8 @@ import sys
 import cases
 
 import hlotext
-from hlotext.backend.executable import Options
 from hlotext.backend.gpu import gpu_program, nvrtc
+from hlotext.runtime.executable import Options
 
 
 def least_bytes(module):

@@ -18,12 +18,12 @@ if TYPE_CHECKING:
     from hlotext.analysis.why import why_not_fused
     from hlotext.api import compile, load, optimize, parse
     from hlotext.backend.aot import build
-    from hlotext.backend.executable import Executable, Signature
-    from hlotext.backend.host.custom_calls import register_custom_call
     from hlotext.data.files import load_arrays
     from hlotext.ir.errors import HloError
     from hlotext.ir.module import Module
+    from hlotext.libraries.custom_calls import register_custom_call
     from hlotext.passes.user import rewrite
+    from hlotext.runtime.executable import Executable, Signature
 
 __version__ = "0.1.0"
 __all__ = [
@@ -52,13 +52,13 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("compile", "load", "optimize", "parse"), "api"),
     **{name: f"analysis.{name}" for name in ("cost", "diff", "graph", "profile", "shrink")},
-    **dict.fromkeys(("Executable", "Signature"), "backend.executable"),
+    **dict.fromkeys(("Executable", "Signature"), "runtime.executable"),
     "HloError": "ir.errors",
     "Module": "ir.module",
     "build": "backend.aot",
     "first_nan": "analysis.nans",
     "load_arrays": "data.files",
-    "register_custom_call": "backend.host.custom_calls",
+    "register_custom_call": "libraries.custom_calls",
     "rewrite": "passes.user",
     "why_not_fused": "analysis.why",
 }

@@ -13,8 +13,8 @@ from hlotext.ir.module import Module
 from hlotext.syntax import files
 
 if TYPE_CHECKING:
-    from hlotext.backend.executable import Executable
     from hlotext.passes.pipeline import Observer, UserPass
+    from hlotext.runtime.executable import Executable
 
 
 def parse(text: str | bytes, verify: bool = True, *, name: str = "<text>") -> Module:
@@ -80,8 +80,8 @@ def compile(
 ) -> Executable:
     """A function of the module's arguments. docs/python.md describes the options."""
     from hlotext.backend.driver import compile_module
-    from hlotext.backend.executable import Options
     from hlotext.passes.constants import freeze
+    from hlotext.runtime.executable import Options
 
     _check_module(module)
     options = Options(

@@ -50,5 +50,5 @@ def device(request):
 @pytest.fixture
 def eager_threads(monkeypatch):
     """Makes even small kernels split into tasks."""
-    monkeypatch.setattr("hlotext.backend.cpu.workers._PARALLEL_CYCLES", 40)
-    monkeypatch.setattr("hlotext.backend.cpu.workers._TASK_CYCLES", 20)
+    monkeypatch.setattr("hlotext.backend.cpu.emit.workers._PARALLEL_CYCLES", 40)
+    monkeypatch.setattr("hlotext.backend.cpu.emit.workers._TASK_CYCLES", 20)

@@ -126,10 +126,10 @@ def command(*words, stdin=None, cwd=ROOT, status=0, env=None):
 
 
 LOW_THRESHOLDS = {
-    "backend.cpu.fourier": {"_BLOCK_BYTES": 512},
-    "backend.cpu.kernels": {"_BLOCK_BYTES": 512, "_PRODUCT_BLOCK_BYTES": 512},
-    "backend.cpu.matmul": {"_LEAST_PRODUCTS": 1},
-    "backend.cpu.tiling": {
+    "backend.cpu.emit.fourier": {"_BLOCK_BYTES": 512},
+    "backend.cpu.emit.kernels": {"_BLOCK_BYTES": 512, "_PRODUCT_BLOCK_BYTES": 512},
+    "backend.cpu.emit.matmul": {"_LEAST_PRODUCTS": 1},
+    "backend.cpu.schedule.tiling": {
         "_PANEL_BYTES": 4096,
         "_PATCH_BYTES": 1024,
         "_TILE_ROWS": 20,
@@ -138,14 +138,14 @@ LOW_THRESHOLDS = {
         "_SHORT_DEPTH": 20,
         "_FEW_ROWS": 6,
     },
-    "backend.cpu.program": {"_STEPS_PER_FUNCTION": 5, "_LARGEST_PLAIN_COPY": 64},
-    "backend.cpu.schedule": {"_WORTH_WIDENING": 1, "_LIGHT_WORK": 3},
-    "backend.cpu.sorts": {"_LEAST_RADIX_LENGTH": 3},
+    "backend.cpu.emit.program": {"_STEPS_PER_FUNCTION": 5, "_LARGEST_PLAIN_COPY": 64},
+    "backend.cpu.schedule.loops": {"_WORTH_WIDENING": 1, "_LIGHT_WORK": 3},
+    "backend.cpu.emit.sorts": {"_LEAST_RADIX_LENGTH": 3},
     "backend.gpu.nests": {"_LEAST_STEPS": 1, "MULTIPROCESSORS": 3},
     "backend.gpu.rows": {"MULTIPROCESSORS": 2},
     "backend.gpu.streams": {"_WINDOW": 5},
-    "backend.plan": {"_LARGE_COPY": 1, "_LEAST_ROUNDS": 2},
-    "backend.plan.allocation": {"_SMALLEST_LODGER": 1, "_SMALLEST_HOST": 1},
+    "plan": {"_LARGE_COPY": 1, "_LEAST_ROUNDS": 2},
+    "plan.allocation": {"_SMALLEST_LODGER": 1, "_SMALLEST_HOST": 1},
     "passes.expand.dilation": {"_LEAST_PRODUCTS": 1},
     "passes.fusion.anchors": {"MAX_KERNEL_SIZE": 12, "_MANY_UPDATES": 2},
     "passes.fusion.roles": {"_LIBRARY_DOT_SIZE": 1},

@@ -6,12 +6,12 @@ import pytest
 from support import ROOT, command, needs
 
 import hlotext
-from hlotext.backend.host import is_host_call
 from hlotext.backend.support import NEEDS_HOST_QUEUE
 from hlotext.ir import dtypes, ops
 from hlotext.ir.errors import ShapeError
 from hlotext.ir.ops.base import Trait
 from hlotext.ir.shapes import Shape
+from hlotext.libraries import is_host_call
 from hlotext.passes.fusion import roles
 from hlotext.passes.pipeline import describe_passes
 from hlotext.repl.commands import execute

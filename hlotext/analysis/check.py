@@ -7,18 +7,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hlotext.backend.arguments import describe
 from hlotext.backend.driver import compile_module
-from hlotext.backend.executable import Options
-from hlotext.backend.interpreter import InterpretedModule
-from hlotext.backend.interpreter.machine import Interpreter, Value, arrays_of
-from hlotext.backend.kernel.lower import body_of
+from hlotext.interpreter import InterpretedModule
+from hlotext.interpreter.machine import Interpreter, Value, arrays_of
 from hlotext.ir import dtypes, ops
 from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction, Module
+from hlotext.kernel.lower import body_of
 from hlotext.passes.fusion import roles
 from hlotext.passes.pipeline import Pipeline
+from hlotext.runtime.arguments import describe
+from hlotext.runtime.executable import Options
 from hlotext.syntax.header import device_counts
 
 _TOLERANCES = {dtypes.F64: 1e-9, dtypes.F32: 2e-4, dtypes.F16: 1e-2, dtypes.BF16: 5e-2}

@@ -7,10 +7,10 @@ from typing import Any
 
 from hlotext.analysis import work
 from hlotext.analysis.sources import SourceLines
-from hlotext.backend.memory import format_bytes
 from hlotext.data.display import format_count, format_table
 from hlotext.ir import ops
 from hlotext.ir.module import Computation, Instruction, Module
+from hlotext.runtime.memory import format_bytes
 
 Cost = dict[str, Any]
 _Buffers = dict[Instruction, int]

@@ -15,15 +15,15 @@ import numpy as np
 from hlotext.analysis.sources import SourceLines, op_name
 from hlotext.analysis.work import CALLERS
 from hlotext.backend.driver import prepared
-from hlotext.backend.executable import Options, Signature, nest
-from hlotext.backend.interpreter.machine import Interpreter, Value, arrays_of
 from hlotext.data.display import show_array
+from hlotext.interpreter.machine import Interpreter, Value, arrays_of
 from hlotext.ir import dtypes, ops
 from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction, Module
 from hlotext.ir.ops.base import Trait
 from hlotext.ir.shapes import Shape
+from hlotext.runtime.executable import Options, Signature, nest
 from hlotext.syntax.header import device_counts
 from hlotext.syntax.printer import Printer
 

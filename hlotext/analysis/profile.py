@@ -11,12 +11,12 @@ from typing import Any
 from hlotext.analysis import work
 from hlotext.analysis.sources import SourceLines
 from hlotext.backend.driver import compile_module
-from hlotext.backend.executable import Options
-from hlotext.backend.memory import format_bytes
-from hlotext.backend.timing import Event
 from hlotext.data.display import format_seconds, format_table
 from hlotext.ir.module import Module
 from hlotext.ir.ops.rules import counted
+from hlotext.runtime.executable import Options
+from hlotext.runtime.memory import format_bytes
+from hlotext.runtime.timing import Event
 
 SIMULATED = "gpu-sim runs CUDA C on the host for testing: its times say nothing about a GPU"
 _MOST_ROWS = 25

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from hlotext.backend.executable import Executable, Options, Signature
 from hlotext.backend.registry import find_backend
 from hlotext.backend.support import check_runnable
 from hlotext.collector import paused_collector
@@ -14,6 +13,7 @@ from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction, Module, callees_first
 from hlotext.ir.ops.base import Trait
 from hlotext.passes.queries import has_dynamic_shapes, with_trait
+from hlotext.runtime.executable import Executable, Options, Signature
 from hlotext.syntax.header import device_counts
 
 Requested = tuple[int | None, int | None]
@@ -58,7 +58,7 @@ def compile_for_one(module: Module, device: str, options: Options) -> Executable
         executable = backend.compile(static, options)
     if static is module:
         return executable
-    from hlotext.backend.dynamic_sizes import PaddedExecutable
+    from hlotext.runtime.dynamic_sizes import PaddedExecutable
 
     return PaddedExecutable(Signature.of(module), executable)
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Protocol
 
-from hlotext.backend.executable import Executable, Options
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Module
+from hlotext.runtime.executable import Executable, Options
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoints
@@ -20,7 +20,7 @@ BUILT_IN = {
     "cpu": "hlotext.backend.cpu:CpuBackend",
     "gpu": "hlotext.backend.gpu:GpuBackend",
     "gpu-sim": "hlotext.backend.gpu:SimulatorBackend",
-    "interpreter": "hlotext.backend.interpreter:InterpreterBackend",
+    "interpreter": "hlotext.interpreter:InterpreterBackend",
 }
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hlotext.backend.host.custom_calls import custom_call_problem
 from hlotext.ir import dtypes, ops
 from hlotext.ir.attributes import Literal
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction, Module, callees_first
 from hlotext.ir.shapes import UNBOUNDED
+from hlotext.libraries.custom_calls import custom_call_problem
 
 NEEDS_HOST_QUEUE = (ops.Infeed, ops.Outfeed, ops.Send, ops.SendDone, ops.Recv, ops.RecvDone)
 _MOST_LISTED = 20

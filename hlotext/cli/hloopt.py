@@ -78,9 +78,9 @@ def _split(source: Source) -> list[Source]:
 
 def _stage(module: Module, flags: argparse.Namespace) -> str:
     from hlotext.backend.driver import stage_text
-    from hlotext.backend.executable import Options
     from hlotext.backend.registry import check_device
     from hlotext.passes.constants import fill_constants
+    from hlotext.runtime.executable import Options
 
     check_device(flags.device)
     module = fill_constants(module, 0) if flags.fill_constants else module

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from hlotext.cli.common import Parser, natural, positive, progress, report_error, run_command, tell
 
 if TYPE_CHECKING:
-    from hlotext.backend.executable import Executable, Signature
     from hlotext.ir.attributes import Array
     from hlotext.ir.module import Module
+    from hlotext.runtime.executable import Executable, Signature
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ def main(words: Sequence[str] | None = None) -> int:
 
 class _Run:
     def __init__(self, flags: argparse.Namespace) -> None:
-        from hlotext.backend.executable import Options
+        from hlotext.runtime.executable import Options
 
         self.flags = flags
         self.options = Options(
@@ -123,8 +123,8 @@ class _Run:
         return with_devices(module, (flags.replicas, flags.partitions))
 
     def _whole_signature(self, module: Module) -> Signature:
-        from hlotext.backend.executable import Signature
         from hlotext.backend.support import check_runnable
+        from hlotext.runtime.executable import Signature
         from hlotext.syntax.header import device_counts
 
         check_runnable(module)
@@ -173,8 +173,8 @@ class _Run:
 
     def _bench(self, executable: Executable, arrays: list[Array], compile_seconds: float) -> None:
         from hlotext.analysis.profile import describe_times, time_calls
-        from hlotext.backend.memory import format_bytes
         from hlotext.data.display import format_seconds
+        from hlotext.runtime.memory import format_bytes
 
         with progress("timing"):
             times = time_calls(executable.repeatable(arrays), self.agree)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from hlotext.backend.arguments import describe
 from hlotext.ir.attributes import Array, Literal
+from hlotext.runtime.arguments import describe
 from hlotext.syntax.literals import element_texts, literal_text
 
 _MOST_SHOWN = 64

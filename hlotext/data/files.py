@@ -12,10 +12,10 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from hlotext.atomic import output_file
-from hlotext.backend.memory import require_memory
 from hlotext.ir import dtypes
 from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError
+from hlotext.runtime.memory import require_memory
 
 _NARROW = {d.numpy_name: d for d in dtypes.BY_NAME.values() if not hasattr(np, d.numpy_name)}
 """NumPy cannot store these, so their bits go under a key such as `out0.bfloat16`."""

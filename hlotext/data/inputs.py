@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from hlotext.backend.arguments import describe, to_array
-from hlotext.backend.memory import require_memory
 from hlotext.data.files import load_arrays
 from hlotext.ir import dtypes
 from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError, suggestion
 from hlotext.ir.shapes import Shape
+from hlotext.runtime.arguments import describe, to_array
+from hlotext.runtime.memory import require_memory
 
 Parameters = Sequence[tuple[str, Shape]]
 _SMALL_INTEGERS = 8

@@ -91,7 +91,7 @@ def _is_worth_folding(root: Instruction) -> bool:
 
 
 def _evaluate(instruction: Instruction) -> Any:
-    from hlotext.backend.interpreter import evaluate_instruction  # Most modules never need it.
+    from hlotext.interpreter import evaluate_instruction  # Most modules never need it.
 
     if (array := constant_array(instruction)) is not None:
         return array

@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from hlotext.backend.arguments import to_array
-from hlotext.backend.executable import Signature
 from hlotext.backend.support import is_elided
 from hlotext.data.inputs import made_up, parameter_number
 from hlotext.ir import ops
@@ -18,6 +16,8 @@ from hlotext.ir.module import Instruction, Module
 from hlotext.ir.shapes import AnyShape, Shape
 from hlotext.passes.emitter import Emitter
 from hlotext.passes.rewriter import Rewriter, RuleSet
+from hlotext.runtime.arguments import to_array
+from hlotext.runtime.executable import Signature
 from hlotext.syntax.header import Alias, aliases, write_aliases
 
 

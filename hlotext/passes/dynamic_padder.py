@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from hlotext.backend.host.custom_calls import is_annotation
 from hlotext.ir import ops
 from hlotext.ir.attributes import WindowDimension
 from hlotext.ir.dtypes import PRED, S32, S64
@@ -18,6 +17,7 @@ from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.ir.ops.base import Trait
 from hlotext.ir.patterns import simple_reducer
 from hlotext.ir.shapes import AnyShape, Shape, TupleShape
+from hlotext.libraries.custom_calls import is_annotation
 from hlotext.passes.algebra.arithmetic import right_identity
 from hlotext.passes.emitter import Emitter
 from hlotext.passes.queries import other_axes

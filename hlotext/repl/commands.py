@@ -12,8 +12,6 @@ import hlotext
 from hlotext.analysis.sources import SourceLines, find_instruction, op_name
 from hlotext.atomic import write_text
 from hlotext.backend.driver import stage_text
-from hlotext.backend.executable import Options
-from hlotext.backend.memory import format_bytes
 from hlotext.data.display import show_array
 from hlotext.data.inputs import converted, parameter_number
 from hlotext.ir import ops
@@ -24,6 +22,8 @@ from hlotext.ir.ops.rules import counted
 from hlotext.repl.op_help import explain_op
 from hlotext.repl.statements import statements
 from hlotext.repl.workspace import State, Workspace
+from hlotext.runtime.executable import Options
+from hlotext.runtime.memory import format_bytes
 from hlotext.syntax.files import clean_source, read_file
 from hlotext.syntax.literals import read_literal
 from hlotext.syntax.parser import has_computations

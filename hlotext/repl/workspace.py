@@ -12,8 +12,6 @@ import numpy as np
 from hlotext.api import module_from
 from hlotext.backend.collectives.embedded import stacked_signature
 from hlotext.backend.driver import compile_module, with_devices
-from hlotext.backend.executable import Executable, Options, Signature
-from hlotext.backend.memory import require_memory
 from hlotext.backend.registry import check_device
 from hlotext.data.inputs import made_up
 from hlotext.ir import ops, verifier
@@ -22,6 +20,8 @@ from hlotext.ir.errors import HloError, Source, Span
 from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.ir.shapes import Shape
 from hlotext.passes.dce import remove_dead_instructions
+from hlotext.runtime.executable import Executable, Options, Signature
+from hlotext.runtime.memory import require_memory
 from hlotext.syntax.header import device_counts
 from hlotext.syntax.parser import Parser, Scope
 from hlotext.syntax.tree import read_tree

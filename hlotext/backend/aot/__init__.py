@@ -13,15 +13,16 @@ from hlotext.backend.aot.entry import write_entry
 from hlotext.backend.aot.header import c_header
 from hlotext.backend.aot.linker import find_linker, link
 from hlotext.backend.aot.main import MainWriter
-from hlotext.backend.cpu import cpu_program, machine
+from hlotext.backend.cpu import cpu_program
+from hlotext.backend.cpu.runtime import machine
 from hlotext.backend.cpu.target import CPUS, Target, find_target
 from hlotext.backend.driver import prepared, with_devices
-from hlotext.backend.executable import Options, Signature
 from hlotext.collector import paused_collector
 from hlotext.ir import ops
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction, Module
 from hlotext.passes.constants import freeze
+from hlotext.runtime.executable import Options, Signature
 from hlotext.syntax.header import device_counts
 
 _KINDS = ("object", "shared", "executable")

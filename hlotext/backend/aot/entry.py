@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from hlotext.backend.cpu import pool
-from hlotext.backend.cpu.llvm import NULL, Function, Unit, Value, constant, parameters
-from hlotext.backend.cpu.program import ENTRY, Context, Program
+from hlotext.backend.cpu.emit.llvm import NULL, Function, Unit, Value, constant, parameters
+from hlotext.backend.cpu.emit.program import ENTRY, Context, Program
+from hlotext.backend.cpu.emit.workers import ALIGNMENT
+from hlotext.backend.cpu.runtime import pool
 from hlotext.backend.cpu.target import Target
-from hlotext.backend.cpu.workers import ALIGNMENT
 
 LACKS_FEATURES, MISALIGNED = 1, 2
 """Statuses."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from hlotext.backend.aot.entry import LACKS_FEATURES, MISALIGNED
+from hlotext.backend.cpu.emit.workers import ALIGNMENT
 from hlotext.backend.cpu.target import Target
-from hlotext.backend.cpu.workers import ALIGNMENT
-from hlotext.backend.executable import Signature
 from hlotext.ir.shapes import Shape
 from hlotext.rounding import round_up
+from hlotext.runtime.executable import Signature
 
 
 def c_header(

@@ -7,10 +7,10 @@ import io
 import numpy as np
 
 from hlotext.backend.aot.entry import portable_function
-from hlotext.backend.cpu.llvm import NULL, Function, Int, Value, constant, parameters
-from hlotext.backend.cpu.program import Program
-from hlotext.backend.executable import Signature
+from hlotext.backend.cpu.emit.llvm import NULL, Function, Int, Value, constant, parameters
+from hlotext.backend.cpu.emit.program import Program
 from hlotext.ir.shapes import Shape
+from hlotext.runtime.executable import Signature
 
 _MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 1 << 16

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from hlotext.backend.collectives.world import ThreadWorld
-from hlotext.backend.executable import Executable, Signature
-from hlotext.backend.memory import require_memory
-from hlotext.backend.timing import Event
 from hlotext.ir.attributes import Array
 from hlotext.ir.shapes import AnyShape, Shape, TupleShape
+from hlotext.runtime.executable import Executable, Signature
+from hlotext.runtime.memory import require_memory
+from hlotext.runtime.timing import Event
 
 
 def stacked_signature(signature: Signature, count: int) -> Signature:

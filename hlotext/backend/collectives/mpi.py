@@ -13,13 +13,13 @@ import numpy as np
 
 from hlotext.backend.collectives.groups import Counts
 from hlotext.backend.driver import Requested, compile_for_one, with_devices
-from hlotext.backend.executable import Executable, Options
-from hlotext.backend.processors import usable_threads
-from hlotext.backend.timing import Event
 from hlotext.ir.attributes import Array, Dims
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Module
 from hlotext.ir.ops.rules import counted
+from hlotext.runtime.executable import Executable, Options
+from hlotext.runtime.processors import usable_threads
+from hlotext.runtime.timing import Event
 from hlotext.syntax.header import device_counts
 
 T = TypeVar("T")

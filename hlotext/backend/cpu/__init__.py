@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from hlotext.backend.cpu import machine
-from hlotext.backend.cpu.executable import CpuExecutable
+from hlotext.backend.cpu.emit.program import Program
 from hlotext.backend.cpu.packing import pack_constant_weights
-from hlotext.backend.cpu.program import Program
+from hlotext.backend.cpu.runtime import machine
+from hlotext.backend.cpu.runtime.executable import CpuExecutable
 from hlotext.backend.cpu.target import (
     Target,
     check_runs_here,
     find_target,
 )
-from hlotext.backend.donation import donations
-from hlotext.backend.executable import Executable, Options, Signature
-from hlotext.backend.plan.report import describe_plan
-from hlotext.backend.processors import MAX_THREADS, usable_threads
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Module
 from hlotext.passes.pipeline import Pipeline
+from hlotext.plan.report import describe_plan
+from hlotext.runtime.donation import donations
+from hlotext.runtime.executable import Executable, Options, Signature
+from hlotext.runtime.processors import MAX_THREADS, usable_threads
 
 
 class CpuBackend:

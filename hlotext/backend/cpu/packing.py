@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from hlotext.backend.cpu.micro_kernel import pass_width
+from hlotext.backend.cpu.emit.micro_kernel import pass_width
 from hlotext.backend.cpu.target import Target
 from hlotext.ir import ops
 from hlotext.ir.dtypes import F32, F64

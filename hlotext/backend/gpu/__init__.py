@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from hlotext.backend.donation import donations
-from hlotext.backend.executable import Executable, Options, Signature
 from hlotext.backend.gpu import nvrtc
 from hlotext.backend.gpu.device import Device
 from hlotext.backend.gpu.executable import GpuExecutable
 from hlotext.backend.gpu.program import Program
-from hlotext.backend.plan.report import describe_plan
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Module
 from hlotext.passes.pipeline import Pipeline
+from hlotext.plan.report import describe_plan
+from hlotext.runtime.donation import donations
+from hlotext.runtime.executable import Executable, Options, Signature
 
 
 def gpu_program(

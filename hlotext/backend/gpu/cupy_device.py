@@ -23,12 +23,12 @@ from hlotext.backend.gpu.fft import transform
 from hlotext.backend.gpu.launches import Launch
 from hlotext.backend.gpu.routines import COMPUTE_32F, COMPUTE_TF32
 from hlotext.backend.gpu.streams import STREAMS
-from hlotext.backend.memory import format_bytes
 from hlotext.ir import dtypes, ops
 from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction
 from hlotext.ir.shapes import Shape
+from hlotext.runtime.memory import format_bytes
 
 _INSTEAD = "to run without a GPU, use --device=cpu"
 _OLD_DRIVER = 35

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from hlotext.backend.gpu.cuda import C_TYPES, Code, literal
 from hlotext.backend.gpu.operations import render
-from hlotext.backend.kernel.expr import Apply, Const, Expr, IndexValue, Load, walk
-from hlotext.backend.kernel.index import ZERO, Axis, Division, Index
-from hlotext.backend.kernel.program import Buffer, Store, volume
+from hlotext.kernel.expr import Apply, Const, Expr, IndexValue, Load, walk
+from hlotext.kernel.index import ZERO, Axis, Division, Index
+from hlotext.kernel.program import Buffer, Store, volume
 
 
 class Window(NamedTuple):

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from hlotext.backend.arguments import to_array
-from hlotext.backend.executable import Executable, Options, Signature
 from hlotext.backend.gpu.device import Device, Memory
 from hlotext.backend.gpu.program import Program
 from hlotext.backend.gpu.runner import Runner
-from hlotext.backend.host import host_function_into
-from hlotext.backend.memory import require_memory
-from hlotext.backend.plan.steps import HostCall, Space, all_steps
-from hlotext.backend.timing import Event, step_name
 from hlotext.ir.attributes import Array
+from hlotext.libraries import host_function_into
+from hlotext.plan.steps import HostCall, Space, all_steps
+from hlotext.runtime.arguments import to_array
+from hlotext.runtime.executable import Executable, Options, Signature
+from hlotext.runtime.memory import require_memory
+from hlotext.runtime.timing import Event, step_name
 
 
 class GpuExecutable(Executable):

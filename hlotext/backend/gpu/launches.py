@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from hlotext.backend.gpu.cuda import C_TYPES, Code
 from hlotext.backend.gpu.evaluator import Access, Evaluator
-from hlotext.backend.kernel.expr import fits_32_bits
-from hlotext.backend.kernel.program import Buffer, Kernel, Nest, stage_loads
+from hlotext.kernel.expr import fits_32_bits
+from hlotext.kernel.program import Buffer, Kernel, Nest, stage_loads
 from hlotext.rounding import round_up
 
 ALIGNMENT = 256

@@ -11,9 +11,9 @@ from hlotext.backend.gpu.launches import (
     power_of_two_above,
 )
 from hlotext.backend.gpu.reductions import Team, emit_result, pack_size
-from hlotext.backend.kernel.index import Axis
-from hlotext.backend.kernel.partials import Partials
-from hlotext.backend.kernel.program import Nest, volume
+from hlotext.kernel.index import Axis
+from hlotext.kernel.partials import Partials
+from hlotext.kernel.program import Nest, volume
 from hlotext.rounding import ceil_div
 
 _FULL_BLOCKS = 4 * MULTIPROCESSORS

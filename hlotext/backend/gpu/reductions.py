@@ -9,9 +9,9 @@ from hlotext.backend.gpu.cuda import C_TYPES
 from hlotext.backend.gpu.evaluator import Evaluator
 from hlotext.backend.gpu.launches import WARP
 from hlotext.backend.gpu.operations import render
-from hlotext.backend.kernel.expr import Load, is_op
-from hlotext.backend.kernel.index import Axis
-from hlotext.backend.kernel.program import Nest, Reduction, volume
+from hlotext.kernel.expr import Load, is_op
+from hlotext.kernel.index import Axis
+from hlotext.kernel.program import Nest, Reduction, volume
 
 _LARGEST_PACKED_BODY = 160
 

@@ -11,12 +11,12 @@ from hlotext.backend.gpu.nests import emit_nest
 from hlotext.backend.gpu.rows import emit_rows
 from hlotext.backend.gpu.scatter import emit_scatter
 from hlotext.backend.gpu.sorts import SortEmitter
-from hlotext.backend.kernel.products import as_product
-from hlotext.backend.kernel.program import Kernel, Scatter, Sort, Stage
 from hlotext.ir import dtypes, ops
 from hlotext.ir.dtypes import DType
 from hlotext.ir.module import Instruction
 from hlotext.ir.patterns import accumulation_type
+from hlotext.kernel.products import as_product
+from hlotext.kernel.program import Kernel, Scatter, Sort, Stage
 from hlotext.passes.expand.products import as_matrix, has_library_types
 from hlotext.passes.fusion import roles
 

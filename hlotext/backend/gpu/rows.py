@@ -9,10 +9,10 @@ from hlotext.backend.gpu.cuda import C_TYPES
 from hlotext.backend.gpu.evaluator import Evaluator, Window
 from hlotext.backend.gpu.launches import BLOCK, MULTIPROCESSORS, WARP, Launches, power_of_two_above
 from hlotext.backend.gpu.reductions import Team, emit_result, pack_size
-from hlotext.backend.kernel import index
-from hlotext.backend.kernel.expr import Load, Substitution
-from hlotext.backend.kernel.index import Axis, Index
-from hlotext.backend.kernel.program import Buffer, Kernel, Nest, Role, Store, volume
+from hlotext.kernel import index
+from hlotext.kernel.expr import Load, Substitution
+from hlotext.kernel.index import Axis, Index
+from hlotext.kernel.program import Buffer, Kernel, Nest, Role, Store, volume
 
 _SHARED_BYTES = 42 << 10
 """Of the 48 KiB that any card gives a block. The rest is for combining partial results."""

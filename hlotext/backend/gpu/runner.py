@@ -12,9 +12,9 @@ import numpy as np
 from hlotext.backend.gpu.device import Device, Memory
 from hlotext.backend.gpu.routines import Gemm, Kernels
 from hlotext.backend.gpu.streams import Queued, Wait, on_streams
-from hlotext.backend.host import HostFunctionInto
-from hlotext.backend.plan.steps import Branch, Copy, HostCall, Loop, Plan, Run, Space, Step, Stored
 from hlotext.ir import ops
+from hlotext.libraries import HostFunctionInto
+from hlotext.plan.steps import Branch, Copy, HostCall, Loop, Plan, Run, Space, Step, Stored
 
 _MOST_GRAPH_STEPS = 4096
 _MOST_GRAPHS = 64

@@ -5,9 +5,9 @@ from __future__ import annotations
 from hlotext.backend.gpu.cuda import C_TYPES
 from hlotext.backend.gpu.evaluator import Evaluator
 from hlotext.backend.gpu.launches import BLOCK, Launches, global_thread
-from hlotext.backend.kernel.expr import Expr, Load, is_op, walk
-from hlotext.backend.kernel.index import Axis
-from hlotext.backend.kernel.program import Scatter, Store, volume
+from hlotext.kernel.expr import Expr, Load, is_op, walk
+from hlotext.kernel.index import Axis
+from hlotext.kernel.program import Scatter, Store, volume
 from hlotext.rounding import ceil_div
 
 

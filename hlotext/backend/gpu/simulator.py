@@ -19,12 +19,12 @@ from hlotext.backend.gpu.fft import transform
 from hlotext.backend.gpu.launches import ALIGNMENT, Launch
 from hlotext.backend.gpu.routines import DATA_TYPES
 from hlotext.backend.gpu.streams import STREAMS
-from hlotext.backend.memory import require_memory
 from hlotext.ir import ops
 from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction
 from hlotext.ir.shapes import Shape
+from hlotext.runtime.memory import require_memory
 
 _ONE_LAUNCH_AT_A_TIME = threading.Lock()
 _TYPES = {code: dtype for dtype, code in DATA_TYPES.items()}

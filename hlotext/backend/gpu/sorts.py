@@ -12,8 +12,8 @@ from dataclasses import replace
 from hlotext.backend.gpu.cuda import C_TYPES
 from hlotext.backend.gpu.evaluator import Evaluator
 from hlotext.backend.gpu.launches import BLOCK, Launch, Launches, global_thread, power_of_two_above
-from hlotext.backend.kernel.program import Buffer, Role, Sort
 from hlotext.ir.dtypes import S32, S64
+from hlotext.kernel.program import Buffer, Role, Sort
 from hlotext.rounding import ceil_div
 
 _TILE = 2048

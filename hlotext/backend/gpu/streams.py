@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from hlotext.backend.plan.steps import Step, Stored, arrays_of
+from hlotext.plan.steps import Step, Stored, arrays_of
 
 STREAMS = 4
 _WINDOW = 48

@@ -8,10 +8,10 @@ from hlotext.backend.gpu.cuda import C_TYPES, literal
 from hlotext.backend.gpu.evaluator import Evaluator
 from hlotext.backend.gpu.launches import BLOCK, WARP, Launches
 from hlotext.backend.gpu.operations import render
-from hlotext.backend.kernel.expr import Expr, Load, walk
-from hlotext.backend.kernel.index import Axis
-from hlotext.backend.kernel.products import Product
-from hlotext.backend.kernel.program import Nest, volume
+from hlotext.kernel.expr import Expr, Load, walk
+from hlotext.kernel.index import Axis
+from hlotext.kernel.products import Product
+from hlotext.kernel.program import Nest, volume
 from hlotext.rounding import ceil_div
 
 SHORTEST_SIDE = 16

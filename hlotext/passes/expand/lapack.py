@@ -11,11 +11,11 @@ import functools
 import math
 from collections.abc import Callable
 
-from hlotext.backend.host import lapack
-from hlotext.backend.host.custom_calls import is_registered
 from hlotext.ir import dtypes, ops
 from hlotext.ir.module import Instruction, Module
 from hlotext.ir.shapes import Shape
+from hlotext.libraries import lapack
+from hlotext.libraries.custom_calls import is_registered
 from hlotext.passes.emitter import Emitter, State
 from hlotext.passes.rewriter import Rewriter, RuleSet
 

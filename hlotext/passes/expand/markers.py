@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from hlotext.backend.host.custom_calls import is_annotation
 from hlotext.ir import dtypes, ops
 from hlotext.ir.module import Instruction
+from hlotext.libraries.custom_calls import is_annotation
 from hlotext.passes.rewriter import Rewriter, RuleSet
 
 rules = RuleSet()

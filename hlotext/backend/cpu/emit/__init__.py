@@ -1,0 +1,1 @@
+"""Writes LLVM IR for kernels, as their schedules say."""

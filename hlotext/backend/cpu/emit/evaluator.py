@@ -1,0 +1,298 @@
+"""Emits kernel expressions inside loops. What depends on the vector axis is a vector."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from hlotext.backend.cpu.emit.llvm import (
+    Function,
+    Int,
+    Unit,
+    Value,
+    as_value,
+    constant,
+    lane_list,
+    scalar_type,
+    suffix,
+    vector_type,
+)
+from hlotext.backend.cpu.emit.operations import Operations
+from hlotext.backend.cpu.target import Target
+from hlotext.ir.dtypes import DType
+from hlotext.kernel.expr import (
+    Apply,
+    Const,
+    Expr,
+    IndexValue,
+    Load,
+    Variable,
+    fits_32_bits,
+    walk,
+)
+from hlotext.kernel.index import Atom, Axis, Division, Index
+from hlotext.kernel.program import Buffer, Role, Store
+
+MAX_SHUFFLED_STRIDE = 4
+_CACHED_BYTES = 4 << 20
+_PREFETCH_DISTANCE = 2048
+_ZEROS = "internal constant [4096 x i8] zeroinitializer, align 64"
+"""What a guarded load reads in place of its array: enough for the widest strided vector."""
+
+
+class Lanes(NamedTuple):
+    axis: Axis
+    width: int
+    """A power of two."""
+    live: int
+    """The lanes past these repeat the first one's index. They load zeros and store nothing."""
+    prefetches: bool = False
+
+    @property
+    def steps(self) -> list[int]:
+        return [lane if lane < self.live else 0 for lane in range(self.width)]
+
+
+class Evaluator:
+    def __init__(
+        self, unit: Unit, function: Function, target: Target, pointers: dict[Buffer, Value]
+    ) -> None:
+        self.unit, self.f, self.target, self.pointers = unit, function, target, pointers
+        self.operations = Operations(unit, function, target)
+        self.lanes: Lanes | None = None
+        self.counters: dict[Axis, Int] = {}
+        """For the vector axis, that of the first lane."""
+        self.block_bytes: dict[Buffer, int] = {}
+        """In a row kernel, what a block takes of each array. The next block is worth fetching."""
+        self._bound: set[object] = set()
+        self._known: dict[Expr, Value] = {}
+        self._sums: dict[object, Int] = {}
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """What is computed inside is forgotten after it, as it must be after a loop or a branch."""
+        operations = self.operations
+        outer = self._known, self._sums, self._bound, self.counters, operations.splats, self.lanes
+        self._known, self._sums, self._bound = dict(self._known), dict(self._sums), set(self._bound)
+        self.counters, operations.splats = dict(self.counters), dict(operations.splats)
+        yield
+        self._known, self._sums, self._bound, self.counters, operations.splats, self.lanes = outer
+
+    def bind_axis(self, axis: Axis, counter: Int) -> None:
+        self.counters[axis] = counter
+        self._bound.add(axis)
+
+    def bind(self, variable: Variable, value: Value) -> None:
+        self._known[variable] = value
+        self._bound.add(variable)
+
+    def hoist(self, nodes: Iterable[Expr]) -> None:
+        """Compute those of the nodes, given in order, that no inner loop changes."""
+        known, bound = self._known, self._bound
+        for node in nodes:
+            if node not in known and node.depends <= bound:
+                known[node] = self._emit(node)
+
+    def value(self, expr: Expr) -> Value:
+        if expr not in self._known:
+            for node in walk([expr], self._known):
+                self._known[node] = self._emit(node)
+        return self._known[expr]
+
+    def in_lanes(self, expr: Expr) -> Value:
+        value = self.value(expr)
+        return self.operations.widened(value, self.lanes.width) if self.lanes else value
+
+    def _emit(self, node: Expr) -> Value:
+        if isinstance(node, Apply):
+            moved = self.operations.moved_halves(node, self._known)
+            return moved or self.operations.apply(node, [self._known[arg] for arg in node.args])
+        type_ = scalar_type(node.dtype)
+        if isinstance(node, Const):
+            return constant(node.value, type_)
+        if isinstance(node, Load):
+            return self._load(node, type_)
+        assert isinstance(node, IndexValue)
+        if self._stride(node.index) != 0:
+            return self._lane_offsets(node.index, type_)
+        return self._narrowed(self.offset(node.index), type_)
+
+    def _narrowed(self, value: Int, type_: str) -> Value:
+        return (
+            constant(value, type_) if isinstance(value, int) else self.f.cast("trunc", value, type_)
+        )
+
+    def _stride(self, index: Index) -> int | None:
+        return index.stride(self.lanes.axis) if self.lanes else 0
+
+    def offset(self, index: Index) -> Int:
+        """At the first lane. Outer loops' terms come first, so that LLVM can hoist their sum."""
+        key = frozenset(index.terms.items())
+        if key not in self._sums:
+            order = dict[object, int]((axis, n) for n, axis in enumerate(self.counters))
+            depth = {a: max((order.get(x, 0) for x in a.depends), default=-1) for a in index.terms}
+            total: Int = 0
+            for atom in sorted(depth, key=depth.__getitem__):
+                total = self.f.add(total, self.f.multiply(self._atom(atom), index.terms[atom]))
+            self._sums[key] = total
+        return self.f.add(self._sums[key], index.constant)
+
+    def _atom(self, atom: Atom) -> Int:
+        if isinstance(atom, Axis):
+            return self.counters[atom]
+        if atom not in self._sums:
+            if isinstance(atom, Division):
+                divide = self.f.remainder if atom.is_remainder else self.f.divide
+                self._sums[atom] = divide(self.offset(atom.dividend), atom.divisor)
+            else:
+                self._sums[atom] = self.f.cast("zext", self.value(atom.value), "i64")
+        return self._sums[atom]
+
+    def _lane_offsets(self, index: Index, type_: str) -> Value:
+        f, lanes = self.f, self.lanes
+        assert lanes
+        irregular = [a for a in index.terms if a is not lanes.axis and lanes.axis in a.depends]
+        regular = Index(
+            {a: c for a, c in index.terms.items() if a not in irregular}, index.constant
+        )
+        total: Int = f.splat(self._narrowed(self.offset(regular), type_), lanes.width)
+        if stride := regular.terms.get(lanes.axis):
+            total = f.add(total, lane_list(type_, [step * stride for step in lanes.steps]))
+        for atom in irregular:
+            assert not isinstance(atom, Axis)
+            if isinstance(atom, Division):
+                divide = f.remainder if atom.is_remainder else f.divide
+                part = divide(self._lane_offsets(atom.dividend, type_), atom.divisor)
+            else:
+                value = self.in_lanes(atom.value)
+                part = f.cast("zext" if type_ == "i64" else "trunc", value, type_)
+            total = f.add(total, f.multiply(part, index.terms[atom]))
+        return as_value(total)
+
+    def address(self, buffer: Buffer, index: Index) -> Value:
+        return self.f.offset(self.pointers[buffer], self.offset(index), scalar_type(buffer.dtype))
+
+    def _addresses(self, buffer: Buffer, index: Index) -> Value:
+        offsets = self._lane_offsets(index, "i32" if fits_32_bits(index) else "i64")
+        return self.f.offset(self.pointers[buffer], offsets, scalar_type(buffer.dtype))
+
+    def _load(self, load: Load, type_: str) -> Value:
+        f, lanes, stride, size = self.f, self.lanes, self._stride(load.index), load.dtype.nbytes
+        guard = None if load.guard is None else self.value(load.guard)
+        if guard and guard.is_vector and stride in (1, 2):
+            return self._masked_span(load, guard, stride)
+        if stride is None or abs(stride) > MAX_SHUFFLED_STRIDE or (guard and guard.is_vector):
+            addresses = self._addresses(load.buffer, load.index)
+            return self._masked("gather", addresses, self._mask(guard), load.dtype)
+        reach = (lanes.live - 1) * stride if lanes else 0
+        low, count = min(reach, 0), abs(reach) + 1
+        if stride == 2 and _is_in_pairs(load):  # Both halves of a pair can then share one load.
+            low, count = -(load.index.constant % 2), count + 1
+        pointer = self.address(load.buffer, load.index + low)
+        if guard:
+            pointer = f.select(guard, pointer, self.unit.data("zeros", _ZEROS))
+        if not lanes or not stride:
+            return f.load(type_, pointer, size)
+        if lanes.prefetches and stride == 1 and load.buffer.nbytes > _CACHED_BYTES:
+            self._prefetch(load.buffer, pointer, size)
+        # No byte past the span is read: the array may end there.
+        span = f.load(vector_type(count, type_), pointer, size)
+        picks = [lane * stride - low for lane in range(lanes.live)]
+        return f.shuffle(span, None, picks + [span.width] * (lanes.width - lanes.live))
+
+    def _prefetch(self, buffer: Buffer, pointer: Value, step_bytes: int) -> None:
+        assert self.lanes
+        distance = max(self.block_bytes.get(buffer, 0), _PREFETCH_DISTANCE)
+        for line in range(0, self.lanes.live * step_bytes - 31, 64):
+            self.f.prefetch(self.f.offset(pointer, distance + line), 1)
+
+    def _masked_span(self, load: Load, guard: Value, stride: int) -> Value:
+        """Of a span of memory, the elements that the guard allows."""
+        f, mask, size = self.f, self._mask(guard), load.dtype.nbytes
+        pointer = self.address(load.buffer, load.index)
+        if load.buffer.nbytes > _CACHED_BYTES // 4:  # AMD's own prefetcher ignores masked loads.
+            self._prefetch(load.buffer, pointer, stride * size)
+        places = range(stride * mask.width)
+        if not self.target.masks_loads_of(load.dtype) and load.buffer.role is not Role.LOCAL:
+            span = self._span_in_bounds(load, pointer, mask, len(places))
+            return f.select(mask, f.shuffle(span, None, places[::stride]), 0)
+        spread = f.shuffle(mask, None, [mask.width if n % stride else n // stride for n in places])
+        span = self._masked("load", pointer, spread, load.dtype)
+        return f.shuffle(span, None, places[::stride])
+
+    def _span_in_bounds(self, load: Load, start: Value, mask: Value, count: int) -> Value:
+        """The whole span. One that crosses an end of the array is read an element at a time."""
+        f, buffer, type_ = self.f, load.buffer, scalar_type(load.dtype)
+        base, first = self.pointers[buffer], self.offset(load.index)
+        fits = f.compare("ult", first, max(buffer.size - count + 1, 0))
+        zeros = self.unit.data("zeros", _ZEROS)
+        pointer = f.variable(f.select(fits, start, zeros), "span")
+        with f.when(f.binary("xor", fits, -1)), f.when(self.operations.across_lanes("or", mask)):
+            edge = f.stack(f"[{count} x {type_}]", "edge")
+            with f.loop(0, count, hint="lane") as lane:
+                at = f.least(f.greatest(f.add(first, lane), 0), buffer.size - 1)
+                f.store(f.load(type_, f.offset(base, at, type_), 1), f.offset(edge, lane, type_))
+            pointer.set(edge)
+        return f.load(vector_type(count, type_), pointer.get(), load.dtype.nbytes)
+
+    def _mask(self, guard: Value | None) -> Value:
+        assert self.lanes
+        width, live = self.lanes.width, self.lanes.live
+        mask = lane_list("i1", [int(lane < live) for lane in range(width)])
+        if guard is None:
+            return mask
+        guard = self.operations.widened(guard, width)
+        return guard if live == width else self.f.binary("and", guard, mask)
+
+    def _masked(self, kind: str, pointer: Value, mask: Value, dtype: DType) -> Value:
+        result, aligned = mask.retyped(scalar_type(dtype)), _aligned(pointer, dtype.nbytes)
+        name = f"llvm.masked.{kind}.{suffix(result)}.{suffix(pointer.type)}"
+        return self.f.call(result, name, aligned, mask, f"{result} zeroinitializer")
+
+    def store_all(self, stores: Iterable[Store]) -> None:
+        """Every load comes first, because an output may have taken an input's memory."""
+        waiting = [(store, self.in_lanes(store.value)) for store in stores]
+        while waiting:
+            store, value = waiting.pop(0)
+            if self.lanes and waiting and self._are_interleaved(store, waiting[0][0]):
+                lanes = [n // 2 + n % 2 * value.width for n in range(2 * self.lanes.live)]
+                both = self.f.shuffle(value, waiting.pop(0)[1], lanes)
+                self.f.store(
+                    both, self.address(store.buffer, store.index), store.buffer.dtype.nbytes
+                )
+            else:
+                self._store(store, value)
+
+    def _are_interleaved(self, first: Store, second: Store) -> bool:
+        """As the two parts of complex numbers are."""
+        are_neighbours = first.buffer is second.buffer and second.index == first.index + 1
+        return are_neighbours and self._stride(first.index) == 2
+
+    def _store(self, store: Store, value: Value) -> None:
+        f = self.f
+        lanes = self.lanes
+        stride = self._stride(store.index)
+        size = store.buffer.dtype.nbytes
+        if not lanes or stride == 1:
+            live = f.shuffle(value, None, range(lanes.live)) if lanes else value
+            f.store(live, self.address(store.buffer, store.index), size)
+            return
+        if stride == 2 and self.target.vector_bytes == 64:
+            kind, pointer = "store", self.address(store.buffer, store.index)
+            places = range(2 * lanes.width)
+            mask = lane_list("i1", [int(n % 2 == 0 and n < 2 * lanes.live) for n in places])
+            value = f.shuffle(value, None, [place // 2 for place in places])
+        else:
+            kind, pointer = "scatter", self._addresses(store.buffer, store.index)
+            mask = self._mask(None)
+        name = f"llvm.masked.{kind}.{suffix(value.type)}.{suffix(pointer.type)}"
+        f.call("void", name, value, _aligned(pointer, size), mask)
+
+
+def _is_in_pairs(load: Load) -> bool:
+    return not any(n % 2 for n in (load.buffer.size, *load.index.terms.values()))
+
+
+def _aligned(pointer: Value, size: int) -> str:
+    return f"{pointer.type} align {size} {pointer.ref}"

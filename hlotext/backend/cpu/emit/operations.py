@@ -1,0 +1,240 @@
+"""The ops of kernel expressions as LLVM instructions, on scalars and on vectors alike."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+
+from hlotext.backend.cpu.emit import llvm
+from hlotext.backend.cpu.emit.llvm import Function, Unit, Value, constant, scalar_type
+from hlotext.backend.cpu.emit.vector_math import EXPANSIONS, LARGEST_ANGLE
+from hlotext.backend.cpu.target import Target
+from hlotext.ir.dtypes import F32, U16, U32, DType
+from hlotext.kernel.expr import MATH, Apply, Const, Expr, Variable, is_op, walk
+
+_FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
+_FLOAT_INTRINSICS = {
+    **{name: name for name in ("sqrt", "floor", "ceil", "trunc", "copysign")},
+    **{"abs": "fabs", "fma": "fmuladd", "round_even": "rint", "min": "minimum", "max": "maximum"},
+}
+_FLOAT_TESTS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
+_ANY_SIGN = ("add", "sub", "mul", "and", "or", "xor", "shl")
+
+
+@functools.cache
+def _expansion(op: str, dtype: DType, count: int) -> tuple[list[Variable], list[Expr]]:
+    variables = [Variable("x", dtype) for _ in range(count)]
+    return variables, walk([EXPANSIONS[op, dtype](*variables)])
+
+
+def _shifts_half(x: Expr, op: str) -> bool:
+    return (
+        is_op(x, op) and x.dtype is U32 and isinstance(x.args[1], Const) and x.args[1].value == 16
+    )
+
+
+class Operations:
+    def __init__(self, unit: Unit, function: Function, target: Target) -> None:
+        self.unit, self.f, self.target = unit, function, target
+        self.splats: dict[tuple[Value, int], Value] = {}
+
+    def widened(self, value: Value, width: int) -> Value:
+        if value.is_vector:
+            return value
+        if (value, width) not in self.splats:
+            self.splats[value, width] = self.f.splat(value, width)
+        return self.splats[value, width]
+
+    def apply(self, node: Apply, args: Sequence[Value]) -> Value:
+        for arg in args:
+            if arg.type[0] == "<":
+                args = [self.widened(other, arg.width) for other in args]
+                break
+        op, source = node.op, node.args[0].dtype
+        if op == "select":
+            return self.f.select(*args)
+        if op == "convert":
+            return self._convert(args[0], source, node.dtype)
+        if op == "bitcast":
+            return self.f.cast("bitcast", args[0], scalar_type(node.dtype))
+        if op in ("from_half", "to_half") and (
+            not self.target.is_x86 or "f16c" in self.target.features
+        ):
+            return self._half(op, args[0])
+        if (
+            op == "scale"
+            and self.target.vector_bytes == 64
+            and args[0].width >= 64 // source.nbytes
+        ):
+            return self._native_scale(args, source)
+        if (op, source) in EXPANSIONS:
+            result = self._expand(op, source, args)
+            return (
+                self._large_angles(op, args[0], result) if op in ("sin", "cos", "tan") else result
+            )
+        if op in MATH:
+            return self._libm(op, args)
+        if op in ("min", "max") and source.is_float and (bound := self._bounded(node, args)):
+            return bound
+        return self.plain(op, source, args)
+
+    def moved_halves(self, node: Apply, known: Mapping[Expr, Value]) -> Value | None:
+        """bf16 to or from the upper half of 32 bits, which for AVX-512 is a single permutation."""
+        f, inner = self.f, node.args[0]
+        widens = (
+            _shifts_half(node, "shl") and is_op(inner, "convert") and inner.args[0].dtype is U16
+        )
+        narrows = node.op == "convert" and node.dtype is U16 and _shifts_half(inner, "shr")
+        x = known.get(inner.args[0]) if widens or narrows else None
+        if x is None or x.width < 16 or self.target.vector_bytes < 64:
+            return None
+        if widens:
+            halves = f.shuffle(x, None, [n // 2 if n % 2 else x.width for n in range(2 * x.width)])
+            return f.op(x.retyped("i32"), f"bitcast {halves} to {x.retyped('i32')}")
+        type_ = llvm.vector_type(2 * x.width, "i16")
+        return f.shuffle(f.op(type_, f"bitcast {x} to {type_}"), None, range(1, 2 * x.width, 2))
+
+    def plain(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
+        f = self.f
+        if not dtype.is_float:
+            return self._integer(op, dtype, args)
+        if op in _FLOAT:
+            return f.binary(_FLOAT[op], *args)
+        if op in _FLOAT_TESTS:
+            return f.compare(_FLOAT_TESTS[op], *args)
+        if op == "neg":
+            return f.op(args[0].type, f"fneg {args[0]}")
+        return f.intrinsic(_FLOAT_INTRINSICS[op], *args)
+
+    def _integer(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
+        f, x, sign = self.f, args[0], "s" if dtype.is_signed else "u"
+        if op in _ANY_SIGN:
+            return f.binary(op, *args)
+        match op:
+            case "div" | "rem":
+                return f.binary(sign + op, *args)
+            case "shr":
+                return f.binary("ashr" if dtype.is_signed else "lshr", *args)
+            case "lt" | "le" | "eq" | "ne":
+                return f.compare(op if op in ("eq", "ne") else sign + op, *args)
+            case "min" | "max":
+                return f.intrinsic(sign + op, *args)
+            case "neg":
+                return f.binary("sub", 0, x)
+            case "not":
+                return f.binary("xor", x, -1)
+            case "abs" | "clz":
+                return f.intrinsic("abs" if op == "abs" else "ctlz", x, constant(False, "i1"))
+            case "popcount":
+                return f.intrinsic("ctpop", x)
+        assert op == "mulhi", op
+        wide = [
+            f.cast("sext" if dtype.is_signed else "zext", y, f"i{2 * dtype.bits}") for y in args
+        ]
+        return f.cast("trunc", f.binary("lshr", f.binary("mul", *wide), dtype.bits), x.element)
+
+    def _bounded(self, node: Apply, args: Sequence[Value]) -> Value | None:
+        """Against a constant one comparison will do, where the general case takes several."""
+        for number, bound in enumerate(node.args):
+            if isinstance(bound, Const) and not math.isnan(bound.value):
+                is_max = node.op == "max"
+                wins_ties = bound.value == 0 and (math.copysign(1, bound.value) > 0) == is_max
+                test = ("ol" if is_max else "og") + ("e" if wins_ties else "t")
+                x, limit = args[1 - number], args[number]
+                return self.f.select(self.f.compare(test, x, limit), limit, x)
+        return None
+
+    def _convert(self, x: Value, source: DType, target: DType) -> Value:
+        f, element, grows = self.f, scalar_type(target), target.bits > source.bits
+        if source.is_float and target.is_float:
+            return f.cast("fpext" if grows else "fptrunc", x, element)
+        if target.is_float:
+            return f.cast("sitofp" if source.is_signed else "uitofp", x, element)
+        if not source.is_float:
+            return f.cast(
+                ("sext" if source.is_signed else "zext") if grows else "trunc", x, element
+            )
+        # Spelled out, because LLVM takes the lanes of its saturating intrinsic one at a time.
+        result = f.cast("fptosi" if target.is_signed else "fptoui", x, element)
+        result = f.select(f.compare("oge", x, target.max + 1), target.max, result)
+        result = f.select(f.compare("ole", x, target.min), target.min, result)
+        return f.select(f.compare("uno", x, x), 0, result)
+
+    def _half(self, op: str, x: Value) -> Value:
+        if op == "from_half":
+            return self.f.cast("fpext", self.f.cast("bitcast", x, "half"), "float")
+        return self.f.cast("bitcast", self.f.cast("fptrunc", x, "half"), "i16")
+
+    def _native_scale(self, args: Sequence[Value], dtype: DType) -> Value:
+        f, lanes = self.f, 64 // dtype.nbytes
+        name = f"llvm.x86.avx512.mask.scalef.{'ps' if dtype is F32 else 'pd'}.512"
+        parts = []
+        for start in range(0, args[0].width, lanes):
+            x, n = (f.shuffle(arg, None, range(start, start + lanes)) for arg in args)
+            parts.append(f.call(x.type, name, x, n, x, f"i{lanes} -1", "i32 4"))
+        while len(parts) > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [f.shuffle(a, b, range(2 * a.width)) for a, b in pairs]
+        return parts[0]
+
+    def _expand(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
+        variables, nodes = _expansion(op, dtype, len(args))
+        known: dict[Expr, Value] = dict(zip(variables, args, strict=True))
+        for node in nodes:
+            if isinstance(node, Const):
+                known[node] = constant(node.value, scalar_type(node.dtype))
+            elif isinstance(node, Apply):
+                known[node] = self.apply(node, [known[arg] for arg in node.args])
+        return known[nodes[-1]]
+
+    def _large_angles(self, op: str, x: Value, quick: Value) -> Value:
+        f = self.f
+        is_large = f.compare("ogt", f.intrinsic("fabs", x), constant(LARGEST_ANGLE, x.type))
+        result = f.variable(quick, op)
+        with f.when(self.across_lanes("or", is_large) if x.is_vector else is_large):
+            result.set(f.select(is_large, self._libm(op, [x]), quick))
+        return result.get()
+
+    def across_lanes(self, name: str, x: Value, *first: Value) -> Value:
+        if name in ("fmaximum", "fminimum") and self.target.is_x86 and x.width > 2:
+            return self._extreme_lane(x, is_max=name == "fmaximum")
+        flags = "reassoc " * bool(first)
+        listed = ", ".join(map(str, (*first, x)))
+        intrinsic = f"@llvm.vector.reduce.{name}.{llvm.suffix(x.type)}"
+        return self.f.op(x.element, f"call {flags}{x.element} {intrinsic}({listed})")
+
+    def _extreme_lane(self, x: Value, is_max: bool) -> Value:
+        """On integers in the floats' order, because x86 has no maximum that keeps NaN and -0."""
+        f, bits = self.f, 32 if x.element == "float" else 64
+        largest = (1 << bits - 1) - 1
+
+        def reordered(value: Value) -> Value:
+            return f.binary(
+                "xor", value, f.binary("and", f.binary("ashr", value, bits - 1), largest)
+            )
+
+        keys = reordered(f.cast("bitcast", x, f"i{bits}"))
+        keys = f.select(f.compare("uno", x, x), largest if is_max else ~largest, keys)
+        best = self.across_lanes("smax" if is_max else "smin", keys)
+        return f.cast("bitcast", reordered(best), x.element)
+
+    def _libm(self, op: str, args: Sequence[Value]) -> Value:
+        x = args[0]
+        name = op + "f" * (x.element == "float")
+        self.unit.external(name, x.element, *[x.element] * len(args))
+        if not x.is_vector:
+            return self.f.call(x.type, name, *args)
+        wrapper = f"{name}.x{x.width}"
+        if wrapper not in self.unit:
+            takes = [Value(x.type, f"%x{number}") for number in range(len(args))]
+            f = self.unit.function(wrapper, takes, x.type)
+            result = f.variable(takes[0], "result")
+            with f.loop(0, x.width, hint="lane") as lane:
+                at = llvm.as_value(lane)
+                value = f.call(
+                    x.element, name, *[f.op(x.element, f"extractelement {y}, {at}") for y in takes]
+                )
+                result.set(f.op(x.type, f"insertelement {result.get()}, {value}, {at}"))
+            f.give(result.get())
+        return self.f.call(x.type, wrapper, *args)

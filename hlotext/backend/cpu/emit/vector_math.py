@@ -1,0 +1,306 @@
+"""Transcendental functions as branch-free expressions, within a few units in the last place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+
+from hlotext.ir import dtypes
+from hlotext.ir.dtypes import F16, F32, F64, S32, U16, DType
+from hlotext.kernel import narrow_floats
+from hlotext.kernel.expr import Expr, call, fma, minimum, select
+
+LARGEST_ANGLE = 1e6
+"""Past this the reduction by pi/2 is no longer exact, and libm takes over."""
+
+_LN2 = Fraction("0.69314718055994530941723212145817656807550013436026")
+_HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755")
+# A minimax fit of (exp(x) - 1 - x) / x^2 within log(2) / 2 of zero, for f32.
+_EXP = (0.499999934, 0.166665201, 0.0416683942, 0.00836878043, 0.00138144667)
+# Least-squares fits at Chebyshev nodes: erf(x) / x in x^2 below 1, and log(erfc(x)) in x - 1 above.
+# fmt: off
+_ERF_NEAR = {
+    F32: (1.12837917, -0.376126269, 0.112835975, -0.0268543288, 0.00518931194, -0.000801885498,
+          7.88249708e-05),
+    F64: (1.1283791670955126, -0.37612638903183543, 0.1128379167094513, -0.026866170643256995,
+          0.005223977607269946, -0.0008548325982543225, 0.00012055295112667001,
+          -1.4924740785377576e-05, 1.6447471190594618e-06, -1.6208829856810202e-07,
+          1.3721520406351094e-08, -7.798543850549947e-10),
+}
+_ERF_FAR = {
+    F32: (-1.84960557, -2.63896263, -0.84316947, -0.0412958059, 0.00955531123, -0.00159620512,
+          0.000131959344),
+    F64: (-1.8496055099332485, -2.6389675142347175, -0.8431072563625583, -0.04156109795967665,
+          0.01003382448308591, -0.0019778968400512775, 0.0002372987531629881,
+          2.6344789703465896e-05, -2.7292312971824786e-05, 9.800620284955943e-06,
+          -2.26230088874583e-06, 3.010507222949905e-07, 6.210056805499698e-09,
+          -1.3348554964366889e-08, 3.1038831331662608e-09, -3.517103098716695e-10,
+          1.684532261522023e-11),
+}
+# fmt: on
+_HUGE = 1e9
+"""Past this, 1 is lost beside a square."""
+
+
+def _mantissa_bits(dtype: DType) -> int:
+    return 23 if dtype is F32 else 52
+
+
+def _bits(x: Expr) -> Expr:
+    return x.bitcast(dtypes.signed(x.dtype.bits))
+
+
+def _pieces(value: Fraction, bits: int, count: int) -> list[float]:
+    """Floats that sum to the value. All but the last are short, so small multiples are exact."""
+    pieces = []
+    for number in range(1, count):
+        pieces.append(round(value * 2 ** (bits * number)) / 2 ** (bits * number))
+        value -= Fraction(pieces[-1])
+    return [*pieces, float(value)]
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def _shifter(x: Expr) -> float:
+    """Adding this rounds to a whole number, which then stands in the low bits."""
+    return 1.5 * 2.0 ** _mantissa_bits(x.dtype)
+
+
+def _biased(n: Expr, times: int = 1) -> Expr:
+    """The low bits hold the whole number n, plus so many times the exponent's bias."""
+    return _bits(n + (_shifter(n) + times * (127 if n.dtype is F32 else 1023)))
+
+
+def _with_exponent(biased: Expr, dtype: DType) -> Expr:
+    """A power of two. Only the low bits count."""
+    return (biased << _mantissa_bits(dtype)).bitcast(dtype)
+
+
+def _exp_reduced(x: Expr) -> tuple[Expr, Expr]:
+    """(n, r) with exp(x) = 2^n * exp(r)."""
+    n = fma(x, 1 / math.log(2), _shifter(x)) - _shifter(x)
+    rest = x
+    for piece in _pieces(_LN2, 12 if x.dtype is F32 else 32, 2):
+        rest = fma(n, -piece, rest)
+    return n, rest
+
+
+def _exp_series(dtype: DType) -> Sequence[float]:
+    """From the square on."""
+    return _EXP if dtype is F32 else [1 / math.factorial(k) for k in range(2, 14)]
+
+
+def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
+    """(n, q) with exp(x) = 2^n * (1 + q)."""
+    n, rest = _exp_reduced(x)
+    return n, fma(rest * rest, _polynomial(rest, _exp_series(x.dtype)), rest)
+
+
+def _scale(x: Expr, n: Expr) -> Expr:
+    """x * 2^n, in two steps so that it can overflow or become subnormal."""
+    both = _biased(n, 2)
+    half = both.bitcast(dtypes.unsigned(x.dtype.bits)) >> 1
+    return x * _with_exponent(half, x.dtype) * _with_exponent(both - _bits(half), x.dtype)
+
+
+def _exp(x: Expr) -> Expr:
+    low, high = (-104.0, 89.0) if x.dtype is F32 else (-746.0, 710.0)
+    # Underflowing for real is slow on some processors, and masks make it common.
+    vanishes = x < low
+    n, rest = _exp_reduced(select(vanishes, 0.0, minimum(x, high)))
+    near = _polynomial(rest, (1, 1, *_exp_series(x.dtype)))
+    return select(vanishes, 0.0, call("scale", near, n))
+
+
+def _expm1(x: Expr) -> Expr:
+    n, q = _exp_parts(minimum(select(x < -40, -40.0, x), 89.0 if x.dtype is F32 else 710.0))
+    inverse = _with_exponent(_biased(-minimum(n, 100.0)), x.dtype)
+    return select(x.eq(0), x, call("scale", q + (1 - inverse), n))
+
+
+def _tanh(x: Expr) -> Expr:
+    size = minimum(abs(x), 20.0)
+    n, q = _exp_parts(size + size)
+    power = _with_exponent(_biased(n), x.dtype)
+    grown = fma(power, q, power - 1)
+    return call("copysign", grown / (grown + 2), x)
+
+
+def _log_of_finite(x: Expr) -> Expr:
+    shift = _mantissa_bits(x.dtype)
+    is_subnormal = x < (2.0**-126 if x.dtype is F32 else 2.0**-1022)
+    bits = _bits(select(is_subnormal, x * 2.0**shift, x))
+    exponent = (bits - _bits(x.like(math.sqrt(0.5)))) >> shift
+    f = (bits - (exponent << shift)).bitcast(x.dtype) - 1
+    k = exponent.to(S32).to(x.dtype) - select(is_subnormal, x.like(shift), 0.0)
+    s = f / (f + 2)  # log(1 + f) = 2 atanh(s), and 2 s = f - s f.
+    series = [2 / (2 * n + 1) for n in range(1, 5 if x.dtype is F32 else 11)]
+    square = s * s
+    near = fma(-s, fma(-square, _polynomial(square, series), f), f)
+    high, low = _pieces(_LN2, 12 if x.dtype is F32 else 32, 2)
+    return fma(k, high, fma(k, low, near))
+
+
+def _with_log_edges(x: Expr, value: Expr) -> Expr:
+    edge = select(x.eq(0), -math.inf, select(x < 0, math.nan, x))
+    return select((x > 0) & (x < math.inf), value, edge)
+
+
+def _log(x: Expr) -> Expr:
+    return _with_log_edges(x, _log_of_finite(x))
+
+
+def _log1p(x: Expr) -> Expr:
+    whole = x + 1
+    corrected = _log_of_finite(whole) + (x - (whole - 1)) / whole
+    return select(x.eq(0), x, _with_log_edges(whole, corrected))
+
+
+def _pow(x: Expr, y: Expr) -> Expr:
+    size = call("exp", y.to(F64) * _log(abs(x).to(F64))).to(F32)
+    size = select(abs(x).eq(1) | y.eq(0), 1.0, size)
+    is_whole = call("trunc", y).eq(y)
+    is_odd = is_whole & call("trunc", y * 0.5).ne(y * 0.5)
+    signed = select(is_odd, call("copysign", size, x), size)
+    return select((x < 0) & (x > -math.inf) & ~is_whole, math.nan, signed)
+
+
+def _hypot(x: Expr, y: Expr) -> Expr:
+    a, b, unit = x.to(F64), y.to(F64), None
+    if x.dtype is F64:
+        total = abs(a) + abs(b)
+        unit = select(total > 2.0**500, a.like(2.0**-600), 1.0)
+        unit = select(total < 2.0**-500, 2.0**600, unit)
+        a, b = a * unit, b * unit
+    size = call("sqrt", fma(a, a, b * b))
+    size = size.to(F32) if unit is None else size / unit
+    return select(abs(x).eq(math.inf) | abs(y).eq(math.inf), math.inf, size)
+
+
+def _cbrt(x: Expr) -> Expr:
+    rough = _exp(_log_of_finite(abs(x)) * (1 / 3))
+    root = fma(abs(x) / (rough * rough) - rough, 1 / 3, rough)
+    return select(x.ne(0) & (abs(x) < math.inf), call("copysign", root, x), x)
+
+
+def _erf(x: Expr) -> Expr:
+    size = minimum(abs(x), 4.0 if x.dtype is F32 else 6.0)
+    far = 1 - call("exp", _polynomial(size - 1, _ERF_FAR[x.dtype]))
+    return select(size < 1, x * _polynomial(x * x, _ERF_NEAR[x.dtype]), call("copysign", far, x))
+
+
+def _hyperbolic(x: Expr, is_sine: bool) -> Expr:
+    """Far out it is exp(x / 2)^2 / 2, which overflows no sooner than the result."""
+    is_far = abs(x) > 22
+    less_one = _expm1(select(is_far, abs(x) * 0.5, abs(x)))
+    grown = less_one + 1
+    near = less_one + less_one / grown if is_sine else grown + 1 / grown
+    size = select(is_far, grown * 0.5 * grown, near * 0.5)
+    return call("copysign", size, x) if is_sine else size
+
+
+def _area(size: Expr, less_one: Expr) -> Expr:
+    """log(1 + less_one), which for a huge size is log(2 size)."""
+    is_huge = size > _HUGE
+    logarithm = _log1p(select(is_huge, size - 1, less_one))
+    return select(is_huge, logarithm + math.log(2), logarithm)
+
+
+def _asinh(x: Expr) -> Expr:
+    less_one = abs(x) + x * x / (1 + call("sqrt", fma(x, x, 1)))
+    return call("copysign", _area(abs(x), less_one), x)
+
+
+def _acosh(x: Expr) -> Expr:
+    return select(x < 1, math.nan, _area(x, x - 1 + call("sqrt", (x - 1) * (x + 1))))
+
+
+def _atanh(x: Expr) -> Expr:
+    return call("copysign", _log1p(2 * abs(x) / (1 - abs(x))) * 0.5, x)
+
+
+def _atan2(y: Expr, x: Expr) -> Expr:
+    """The angle is folded into the first octant, and then to within pi/8 of zero."""
+    a, b = abs(y), abs(x)
+    is_steep = a > b
+    ratio = select(is_steep, b, a) / select(is_steep, a, b)
+    ratio = select(a.eq(b), select(a.eq(0), a, 1.0), ratio)
+    is_upper = ratio > math.tan(math.pi / 8)
+    t = select(is_upper, (ratio - 1) / (ratio + 1), ratio)
+    series = [(-1) ** n / (2 * n + 1) for n in range(1, 9 if x.dtype is F32 else 20)]
+    angle = fma(t * (t * t), _polynomial(t * t, series), t)
+    high, low = _pieces(_HALF_PI / 2, 20, 2)
+    angle = select(is_upper, angle + low + high, angle)
+    angle = select(is_steep, math.pi / 2 - angle, angle)
+    return call("copysign", select(_bits(x) < 0, math.pi - angle, angle), y)
+
+
+def _other_side(x: Expr) -> Expr:
+    """Of a right triangle whose hypotenuse is 1."""
+    return call("sqrt", (1 - x) * (1 + x))
+
+
+def _quadrant(x: Expr) -> tuple[Expr, Expr, Expr]:
+    """How many right angles x is closest to, and the sine and cosine of the rest."""
+    rest = x.to(F64)
+    shifted = fma(rest, 2 / math.pi, _shifter(rest))
+    turns = shifted - _shifter(rest)
+    for piece in _pieces(_HALF_PI, 32, 2 if x.dtype is F32 else 3):
+        rest = fma(turns, -piece, rest)
+    rest = rest.to(x.dtype)
+    square, count = rest * rest, 5 if x.dtype is F32 else 9
+    odd, even = (
+        [(-1) ** n / math.factorial(2 * n + k) for n in range(1, count + 1 - k)] for k in (1, 0)
+    )
+    sine = select(x.eq(0), x, fma(rest * square, _polynomial(square, odd), rest))
+    return _bits(shifted).to(_bits(x).dtype), sine, fma(square, _polynomial(square, even), 1)
+
+
+def _sin(x: Expr, ahead: int = 0) -> Expr:
+    turns, sine, cosine = _quadrant(x)
+    value = select(((turns + ahead) & 1).eq(0), sine, cosine)
+    return select(((turns + ahead) & 2).eq(0), value, -value)
+
+
+def _tan(x: Expr) -> Expr:
+    turns, sine, cosine = _quadrant(x)
+    is_even = (turns & 1).eq(0)
+    return select(is_even, sine, -cosine) / select(is_even, cosine, sine)
+
+
+_BOTH: dict[str, Callable[..., Expr]] = {
+    "exp": _exp,
+    "expm1": _expm1,
+    "tanh": _tanh,
+    "log": _log,
+    "log1p": _log1p,
+    "sin": _sin,
+    "cos": lambda x: _sin(x, 1),
+    "tan": _tan,
+    "asin": lambda x: _atan2(x, _other_side(x)),
+    "acos": lambda x: _atan2(_other_side(x), x),
+    "atan2": _atan2,
+    "sinh": lambda x: _hyperbolic(x, is_sine=True),
+    "cosh": lambda x: _hyperbolic(x, is_sine=False),
+    "asinh": _asinh,
+    "acosh": _acosh,
+    "atanh": _atanh,
+    "erf": _erf,
+    "cbrt": _cbrt,
+    "hypot": _hypot,
+    "scale": _scale,
+    "rsqrt": lambda x: 1 / call("sqrt", x),
+}
+EXPANSIONS: dict[tuple[str, DType], Callable[..., Expr]] = {
+    **{(name, dtype): function for name, function in _BOTH.items() for dtype in (F32, F64)},
+    ("pow", F32): _pow,
+    ("from_half", U16): lambda x: narrow_floats.decode_format(x, narrow_floats.FORMATS[F16]),
+    ("to_half", F32): lambda x: narrow_floats.encode_format(x, narrow_floats.FORMATS[F16]).to(U16),
+}
+"""By op and operand type. The f64 power, which is not here, calls libm for each lane."""

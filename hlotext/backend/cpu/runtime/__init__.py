@@ -1,0 +1,1 @@
+"""Loads generated code into this process, and calls it."""

@@ -1,0 +1,157 @@
+"""The Fourier transform of a block of lines, as loop nests: Stockham's self-sorting FFT.
+
+A block lies in work memory as [element, real or imaginary part, line], so that every butterfly is
+plain arithmetic on vectors of lines. Each nest reads one of two such buffers and writes the other.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from hlotext.ir.attributes import Array
+from hlotext.ir.dtypes import DType
+from hlotext.kernel.complex_math import add, multiply, over_i, subtract, times_i
+from hlotext.kernel.expr import Const, Expr, Load, fma
+from hlotext.kernel.index import Axis, Index, fixed
+from hlotext.kernel.program import Buffer, Nest, Role, Store
+from hlotext.kernel.values import Complex
+
+_RADICES = (4, 2, 3, 5, 7, 11, 13, 17)
+"""Radix 8 would spill registers. The code of an odd butterfly grows with its radix squared."""
+
+
+def radices_of(length: int) -> list[int] | None:
+    """None if the length has a prime factor that is too large."""
+    found = []
+    for radix in _RADICES:
+        while length > 1 and length % radix == 0:
+            found.append(radix)
+            length //= radix
+    return found if length == 1 else None
+
+
+def roots_of_unity(count: int, sign: int) -> Array:
+    """Whole quarter turns are taken out of each angle, so that they are exact."""
+    quarters, rest = np.divmod(4 * np.arange(count), count)
+    roots: Array = np.array([1, 1j, -1, -1j])[quarters] * np.exp(0.5j * np.pi * rest / count)
+    return roots if sign > 0 else roots.conj()
+
+
+def _conjugate(z: Complex) -> Complex:
+    return Complex(z.real, -z.imag)
+
+
+def _weighted(total: Complex | None, z: Complex, weight: float) -> Complex:
+    if total is None:
+        return Complex(z.real * weight, z.imag * weight)
+    return Complex(fma(z.real, weight, total.real), fma(z.imag, weight, total.imag))
+
+
+def _butterfly(xs: Sequence[Complex], sign: int) -> list[Complex]:
+    if len(xs) % 2:
+        return _odd_butterfly(xs, sign)
+    evens, odds = _butterfly(xs[::2], sign), _butterfly(xs[1::2], sign)
+    if len(xs) == 4:
+        odds[1] = (times_i if sign > 0 else over_i)(odds[1])
+    return [*map(add, evens, odds), *map(subtract, evens, odds)]
+
+
+def _odd_butterfly(xs: Sequence[Complex], sign: int) -> list[Complex]:
+    """Inputs n and -n share a cosine and a sine, and so do results k and -k."""
+    count, roots = len(xs), roots_of_unity(len(xs), sign)
+    halves = range(1, count // 2 + 1)
+    sums = [add(xs[n], xs[-n]) for n in halves]
+    differences = [subtract(xs[n], xs[-n]) for n in halves]
+    results = [functools.reduce(add, sums, xs[0])] * count
+    for k in halves:
+        even, odd = xs[0], None
+        for n in halves:
+            even = _weighted(even, sums[n - 1], roots[n * k % count].real)
+            odd = _weighted(odd, differences[n - 1], roots[n * k % count].imag)
+        assert odd
+        results[k], results[-k] = add(even, times_i(odd)), subtract(even, times_i(odd))
+    return results
+
+
+def work_elements(length: int, is_real: bool) -> int:
+    return length // 2 + 1 if is_real and length % 2 == 0 else length
+
+
+class BlockTransform:
+    """Nests that take `buffers[0]` to `result`, once that is multiplied by `scale`.
+
+    A real line of even length lies there as half as many complex numbers, at half the work.
+    """
+
+    def __init__(self, length: int, sign: int, is_real: bool, dtype: DType, lines: int) -> None:
+        self.length, self.sign, self._lane = length, sign, Axis("line", lines)
+        self.is_halved = is_real and length % 2 == 0
+        size = 2 * work_elements(length, is_real) * lines
+        self.buffers = [Buffer(f"work{n}", dtype, size, Role.LOCAL) for n in range(2)]
+        self.roots = Buffer("roots", dtype, 2 * length, Role.LOCAL)
+        self.result, self.nests = self.buffers[0], list[Nest]()
+        self.scale = 1 / length if sign > 0 else 0.5 if self.is_halved else 1
+        if is_real and sign > 0:
+            self._complete_spectrum()
+        done, count = 1, length // 2 if self.is_halved else length
+        for radix in radices_of(count) or ():
+            self._pass(radix, done, count // (done * radix))
+            done *= radix
+        if self.is_halved and sign < 0:
+            self._change([], {fixed(count): self._get(fixed(0))})
+            self._mix_halves(count + 1)
+
+    def _place(self, element: Index, part: int) -> Index:
+        return (element * 2 + part) * self._lane.extent + self._lane.index
+
+    def _get(self, element: Index) -> Complex:
+        return Complex(*(Load(self.result, self._place(element, part)) for part in (0, 1)))
+
+    def _root(self, power: Index) -> Complex:
+        return Complex(*(Load(self.roots, power * 2 + part) for part in (0, 1)))
+
+    def _change(self, axes: Sequence[Axis], values: dict[Index, Complex]) -> None:
+        stores = [
+            Store(self.result, self._place(element, part), value)
+            for element, z in values.items()
+            for part, value in enumerate(z)
+        ]
+        self.nests.append(Nest((*axes, self._lane), tuple(stores)))
+
+    def _move_on(self, axes: Sequence[Axis], values: dict[Index, Complex]) -> None:
+        self.result = self.buffers[self.result is self.buffers[0]]
+        self._change(axes, values)
+
+    def _pass(self, radix: int, done: int, rest: int) -> None:
+        time, frequency = Axis("time", rest), Axis("frequency", done)
+        xs = [self._get((time.index + n * rest) * done + frequency.index) for n in range(radix)]
+        ys, step = _butterfly(xs, self.sign), self.length // (radix * rest)
+        if rest > 1:
+            ys[1:] = [multiply(y, self._root(time.index * k * step)) for k, y in enumerate(ys) if k]
+        places = [(time.index * radix + k) * done + frequency.index for k in range(radix)]
+        self._move_on([time, frequency], dict(zip(places, ys, strict=True)))
+
+    def _mix_halves(self, count: int) -> None:
+        """Between a real line's spectrum and that of its pairs, in either direction."""
+        k = Axis("frequency", count)
+        z, mirror = self._get(k.index), _conjugate(self._get(k.index * -1 + self.length // 2))
+        turned = times_i(multiply(subtract(z, mirror), self._root(k.index)))
+        mixed = (add if self.sign > 0 else subtract)(add(z, mirror), turned)
+        self._move_on([k], {k.index: mixed})
+
+    def _complete_spectrum(self) -> None:
+        """An entry that is its own mirror image is real, whatever the operand says."""
+        half = self.length // 2
+        zero: Expr = Const(0, self.result.dtype)
+        own = [fixed(0), fixed(half)] if self.is_halved else [fixed(0)]
+        self._change([], {k: Complex(self._get(k).real, zero) for k in own})
+        if self.is_halved:
+            self._mix_halves(half)
+        elif half:
+            k = Axis("frequency", half)
+            self._change(
+                [k], {k.index * -1 + (self.length - 1): _conjugate(self._get(k.index + 1))}
+            )

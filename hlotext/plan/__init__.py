@@ -1,0 +1,45 @@
+"""A fused module as a list of steps, and a place in memory for every array that they touch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeGuard
+
+from hlotext.ir.module import Instruction, Module
+from hlotext.plan.allocation import allocate
+from hlotext.plan.builder import PlanBuilder
+from hlotext.plan.coalescing import coalesce
+from hlotext.plan.steps import Copy, Loop, Plan, Routine, Step, all_steps
+from hlotext.syntax.header import Alias
+
+_LARGE_COPY = 4096
+_LEAST_ROUNDS = 4
+
+
+def make_plan(
+    module: Module,
+    routine_for: Callable[[Instruction], Routine],
+    is_on_host: Callable[[Instruction], bool],
+    alignment: int,
+    donated: Sequence[Alias] = (),
+) -> Plan:
+    def build(doubled: set[Instruction]) -> Plan:
+        plan = PlanBuilder(routine_for, is_on_host, doubled).build(module.entry, donated)
+        coalesce(plan)
+        return plan
+
+    plan = build(set())
+    # With two rounds at a time, state that cannot be updated in place goes there and back again.
+    if copying := {step.instruction for step in all_steps(plan.steps) if _is_copying_loop(step)}:
+        plan = build(copying)
+    plan.temp_bytes = allocate(plan.arrays, alignment)
+    return plan
+
+
+def _is_copying_loop(step: Step) -> TypeGuard[Loop]:
+    return (
+        isinstance(step, Loop)
+        and (step.trip_count or 0) >= _LEAST_ROUNDS
+        and not any(isinstance(x, Loop) for x in all_steps(step.body))
+        and any(isinstance(x, Copy) and x.source.nbytes >= _LARGE_COPY for x in step.body)
+    )

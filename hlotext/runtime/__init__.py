@@ -1,0 +1,1 @@
+"""What a compiled module is to its caller: arguments, results and memory."""

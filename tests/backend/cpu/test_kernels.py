@@ -1,0 +1,66 @@
+"""Every schedule, at sizes that span several tiles, tasks and blocks and leave ragged edges."""
+
+import pytest
+from kernel_cases import CASES, ZERO
+from support import (
+    COMPILED,
+    assert_agrees_with_interpreter,
+    assert_same,
+    compile_for,
+    entry,
+    whole_numbers,
+)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("device", COMPILED, indirect=True)
+def test_kernel(device, name, eager_threads):
+    assert_agrees_with_interpreter(entry(CASES[name]), device, threads=3)
+
+
+@pytest.mark.parametrize("threads", [1, 64])
+@pytest.mark.parametrize("name", CASES)
+def test_any_number_of_threads(name, threads):
+    assert_agrees_with_interpreter(entry(CASES[name]), "cpu", threads=threads)
+
+
+B = "x = f32[<=6,3] parameter(0)\n"
+DYNAMIC = {
+    "elementwise": B + "y = multiply(x, negate(x))",
+    "size": B + "y = s32[] get-dimension-size(x), dimensions={0}",
+    "set size": (
+        "x = f32[6,3] parameter(0) "
+        "y = f32[<=6,3] set-dimension-size(x, s32[] constant(2)), dimensions={0}"
+    ),
+    "reduce": B + "y = reduce(x, f32[] constant(-9)), dimensions={0}, to_apply=max_f32",
+    "dot": B + "y = dot(x, x), lhs_contracting_dims={0}, rhs_contracting_dims={0}",
+    "transpose": B + "y = transpose(x), dimensions={1,0}",
+    "broadcast": B + "y = f32[2,<=6,3] broadcast(x), dimensions={1,2}",
+    "reshape": B + "y = f32[<=18] reshape(x)",
+    "reshape to a scalar": B + "s = f32[<=1,1] slice(x), slice={[0:1], [0:1]} y = f32[] reshape(s)",
+    "reverse": B + "y = reverse(x), dimensions={0}",
+    "pad": B + "y = pad(x, f32[] constant(7)), padding=1_2_1x0_0",
+    "concatenate": B + "y = concatenate(x, x), dimensions={0}",
+    "window": B
+    + f"y = reduce-window(x, {ZERO}), window={{size=2x1 pad=0_1x0_0}}, to_apply=add_f32",
+    "sort": B
+    + (
+        "y = sort(x), dimensions={0}, to_apply={ a = f32[] parameter(0) "
+        "b = f32[] parameter(1) c = compare(a, b), direction=GT }"
+    ),
+    "loop": B
+    + f"""y = while(x), body={{ a = f32[<=6,3] parameter(0) b = add(a, a) }}, condition={{
+    a = f32[<=6,3] parameter(0)
+      s = reduce(abs(a), {ZERO}), dimensions={{0,1}}, to_apply=add_f32
+      c = compare(s, f32[] constant(500)), direction=LT }}""",
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu-sim", "gpu"], indirect=True)
+@pytest.mark.parametrize("name", DYNAMIC)
+def test_bounded_dynamic_sizes(device, name):
+    module = entry(DYNAMIC[name])
+    run, reference = compile_for(module, device), compile_for(module, "interpreter")
+    (x,) = whole_numbers(module)
+    for size in (6,) if name == "set size" else (1, 4, 6):
+        assert_same(run(x[:size]), reference(x[:size]))
