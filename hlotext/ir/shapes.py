@@ -10,13 +10,21 @@ from hlotext.ir.dtypes import DType
 
 UNBOUNDED = -1
 """The size of a dimension that is written `?`."""
+COMBINED = -1
+"""The size in a tile that is written `*`: this axis is merged into the next before tiling."""
 
 
 @dataclass(frozen=True, slots=True)
 class Layout:
     minor_to_major: tuple[int, ...]
     details: str = ""
-    """What follows the colon (tiles, memory space and so on), as written."""
+    """What follows the colon, as written. The fields below hold the parts that place elements."""
+    tiles: tuple[tuple[int, ...], ...] = ()
+    """`T(8,128)(2,1)`. Each tile splits the last of the axes that the one before it left."""
+    element_bits: int = 0
+    """`E(4)`: narrow elements are packed. Without it each takes whole bytes."""
+    tail_alignment: int = 1
+    """`L(1024)`: after tiling, the number of elements is padded to a multiple of this."""
 
     def __str__(self) -> str:
         order = ",".join(map(str, self.minor_to_major))

@@ -14,9 +14,9 @@ from hlotext.ir.errors import HloError
 from hlotext.ir.shapes import UNBOUNDED, AnyShape, Shape, TupleShape
 from hlotext.syntax.scanner import without_comments
 
-_REAL = r"nan\(\w*\)|[^\s,{}()]"
-_SCALAR = re.compile(rf"(?:{_REAL})++")
-_PAIR = re.compile(rf"\(\s*((?:{_REAL})++)\s*,\s*((?:{_REAL})++)\s*\)")
+_REAL = r"-?nan\(\w*\)|[^\s,{}()]++"
+_SCALAR = re.compile(_REAL)
+_PAIR = re.compile(rf"\(\s*({_REAL})\s*,\s*({_REAL})\s*\)")
 _FLOAT = re.compile(r"-?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|inf|nan(?:\(0x\w+\))?)")
 _INTEGER = re.compile(r"-?[0-9]{1,20}")
 _FILLER = re.compile(r"[\s,]+")

@@ -9,12 +9,14 @@ from typing import Any
 from hlotext.ir.errors import HloError, Source, Span
 from hlotext.ir.limits import MAX_NESTING
 
+# A repeated group is made atomic with (?>...), since Python before 3.11.5 can match a group with a
+# possessive quantifier wrongly.
 NAME = r"[A-Za-z_][A-Za-z0-9_.\-]*+"
 COMMENT = r"/\*(?s:.*?)\*/|//[^\n]*+"
-STRING = r'"(?:[^"\\]++|\\(?s:.))*+"' + r"|'(?:[^'\\\n]++|\\.)*+'"
-_GAP = rf"\s*+(?:(?>{COMMENT})\s*+)*+"
+STRING = r'"(?>[^"\\]*+(?:\\(?s:.)[^"\\]*+)*)"' + r"|'(?>[^'\\\n]*+(?:\\.[^'\\\n]*+)*)'"
+_GAP = rf"\s*+(?>(?:(?>{COMMENT})\s*+)*)"
 # A brace after a shape opens a layout only before a number or a colon. Otherwise it opens a body.
-ARRAY = r"[a-z][a-z0-9]*+\s*+\[[^\[\]]*+\](?:\s*+\{\s*+[0-9:](?:[^{}]++|\{[^{}]*+\})*+\})?"
+ARRAY = r"[a-z][a-z0-9]*+\s*+\[[^\[\]]*+\](?:\s*+\{\s*+[0-9:](?>(?:[^{}]++|\{[^{}]*+\})*)\})?"
 
 _PUNCTUATION = {
     "->": "_ARROW",
@@ -30,9 +32,9 @@ _INSIDE = re.compile(
     |(?P<TARGET>(?P<root>ROOT\b{_GAP})?%?(?P<target>{NAME}){_GAP}=)
     |(?P<BUFFER>b\({ARRAY}\))
     |(?P<LITERAL>(?:constant|parameter)\s*+\()
-    |(?P<CALL>(?P<opcode>{NAME})\s*+\((?P<names>(?:[\w.%,\ \-]++|/\*index=\d++\*/)*+)\))
+    |(?P<CALL>(?P<opcode>{NAME})\s*+\((?P<names>(?>(?:[\w.%,\ \-]++|/\*index=\d++\*/)*))\))
     |(?P<OPEN_CALL>{NAME}\s*+\()
-    |(?P<NAME>%?{NAME}(?:\#\d++)*+)
+    |(?P<NAME>%?{NAME}(?>(?:\#\d++)*))
     |(?P<TUPLE>\([^()]*+\))
     |(?P<MARK>->|[,(){{}}]))""",
     re.VERBOSE,
@@ -53,7 +55,7 @@ _TABLE_ROW = re.compile(
     rf"|\d++\s*+(?:{STRING}|\{{[^{{}}]*+\}}))"
 )
 _FLAT_VALUE = re.compile(
-    rf"""(?:[^\s,{{}}()\[\]"'/]++|{STRING}|\{{(?:[^{{}}"'/]++|{STRING})*+\}})*+"""
+    rf"""(?:[^\s,{{}}()\[\]"'/]++|{STRING}|\{{(?>(?:[^{{}}"'/]++|{STRING})*)\}})*"""
 )
 _VALUE_TAIL = re.compile(r"\s*+(?=[{(]|[-\d]|(?:true|false|inf|nan)\b)")
 _MESH_TAIL = re.compile(r"\s*+(?:,\s*+device_ids=)?(?=[{(])")

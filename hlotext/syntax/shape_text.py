@@ -9,7 +9,7 @@ import re
 from hlotext.ir import dtypes
 from hlotext.ir.errors import HloError, suggestion
 from hlotext.ir.limits import MAX_ELEMENTS, MAX_RANK
-from hlotext.ir.shapes import UNBOUNDED, AnyShape, Layout, Shape, TupleShape
+from hlotext.ir.shapes import COMBINED, UNBOUNDED, AnyShape, Layout, Shape, TupleShape
 from hlotext.syntax.scanner import ARRAY, without_comments
 
 _PARTS = re.compile(r"(\w+)\s*\[(.*?)\]\s*(?:\{([^:]*)(?::(.*))?\})?", re.DOTALL)
@@ -82,7 +82,15 @@ def _read_layout(order: str, details: str, rank: int) -> Layout:
     axes = tuple(map(int, order.split(","))) if order.strip() else ()
     if len(axes) != rank:
         raise HloError(f"the layout needs one entry for each of {rank} axes, but has {len(axes)}")
-    return Layout(axes, "".join(details.split()))
+    details = "".join(details.split())
+    outer = details.partition("P(")[0]
+    tiled = re.search(r"T((?:\([0-9*,]*\))+)", outer)
+    tiles = [
+        tuple(COMBINED if size == "*" else int(size) for size in re.findall(r"\d{1,18}|\*", tile))
+        for tile in re.findall(r"\(.*?\)", tiled[1] if tiled else "")
+    ]
+    numbers = {key: int(n) for key, n in re.findall(r"([EL])\((\d{1,18})\)", outer)}
+    return Layout(axes, details, tuple(tiles), numbers.get("E", 0), numbers.get("L", 1))
 
 
 def shape_text(shape: AnyShape) -> str:

@@ -42,7 +42,7 @@ class Bitcast(Op):
 
 
 def _stored_bits(x: Shape) -> int:
-    is_packed = x.layout is not None and f"E({x.dtype.bits})" in x.layout.details
+    is_packed = x.layout is not None and x.layout.element_bits == x.dtype.bits
     return x.size * x.dtype.bits if is_packed else x.nbytes * 8
 
 
