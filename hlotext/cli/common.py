@@ -1,4 +1,4 @@
-"""What the commands share: argument parsing, messages, exit status and progress."""
+"""What the commands share: argument parsing and the exit status."""
 
 from __future__ import annotations
 
@@ -7,14 +7,12 @@ import contextlib
 import gc
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hlotext import __version__
+from hlotext.console import report_error, tell
 from hlotext.ir.errors import HloError
-
-_PROGRESS_DELAY = 1.0
 
 
 class Parser(argparse.ArgumentParser):
@@ -69,26 +67,6 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def _has_colour(stream: Any) -> bool:
-    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-
-
-def tell(message: str) -> None:
-    print(message, file=sys.stderr)
-
-
-def report_error(error: HloError | str) -> None:
-    text = str(error)
-    text = text if "error: " in text.partition("\n")[0] else f"error: {text}"
-    tell(text.replace("error:", "\x1b[1;31merror:\x1b[0m", 1) if _has_colour(sys.stderr) else text)
-
-
-def print_changes(lines: Sequence[str]) -> None:
-    colours = {"+": "32", "-": "31", "@": "36"} if _has_colour(sys.stdout) else {}
-    for line in lines:
-        print(f"\x1b[{colours[line[:1]]}m{line}\x1b[0m" if line[:1] in colours else line)
-
-
 def run_command(command: Callable[[], int]) -> int:
     gc.set_threshold(50_000)  # Imports make many objects and no garbage.
     for stream in (sys.stdout, sys.stderr):
@@ -110,33 +88,3 @@ def run_command(command: Callable[[], int]) -> int:
         if not isinstance(error, BrokenPipeError):
             report_error(str(error))
     return 1
-
-
-@contextlib.contextmanager
-def progress(activity: str) -> Iterator[None]:
-    """On a terminal, shows a spinner and the time once the work has taken a second."""
-    if not sys.stderr.isatty():
-        yield
-        return
-    done = threading.Event()
-    thread = threading.Thread(target=_spin, args=(activity, done), daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-
-
-def _spin(activity: str, done: threading.Event) -> None:
-    if done.wait(_PROGRESS_DELAY):
-        return
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
-    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    with Progress(
-        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
-    ) as display:
-        display.add_task(activity)
-        done.wait()

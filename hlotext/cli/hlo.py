@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 
 import hlotext
 from hlotext.atomic import write_text
-from hlotext.cli.common import Parser, natural, positive, print_changes, progress, run_command, tell
+from hlotext.cli.common import Parser, natural, positive, run_command
+from hlotext.console import print_changes, progress, tell
 from hlotext.ir.errors import HloError
 
 if TYPE_CHECKING:

@@ -7,7 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from hlotext.cli.common import Parser, name_list, print_changes, progress, run_command
+from hlotext.cli.common import Parser, name_list, run_command
+from hlotext.console import print_changes, progress
 
 if TYPE_CHECKING:
     from hlotext.ir.errors import Source

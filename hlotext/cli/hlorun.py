@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from hlotext.cli.common import Parser, natural, positive, progress, report_error, run_command, tell
+from hlotext.cli.common import Parser, natural, positive, run_command
+from hlotext.console import progress, report_error, tell
 
 if TYPE_CHECKING:
     from hlotext.ir.attributes import Array

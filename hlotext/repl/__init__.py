@@ -5,9 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 
-from hlotext.cli.common import progress, report_error
-from hlotext.ir.errors import HloError
-from hlotext.repl.commands import Quit, Reply, execute
+from hlotext.repl.commands import Quit, attempt, execute
 from hlotext.repl.statements import statements
 from hlotext.repl.workspace import Workspace
 
@@ -43,23 +41,3 @@ def _run_script(workspace: Workspace, lines: Iterable[str]) -> int:
         elif reply.text:
             print(reply.text.rstrip("\n"), flush=True)
     return status
-
-
-def attempt(workspace: Workspace, statement: str, line_number: int = 1) -> Reply | None:
-    """None after a failure, which is reported and leaves the workspace as it was."""
-    before = workspace.snapshot()
-    try:
-        with progress("working"):
-            return execute(workspace, statement, line_number)
-    except Quit:
-        raise
-    except HloError as error:
-        report_error(error)
-    except KeyboardInterrupt:
-        if not sys.stdin.isatty():
-            raise
-        print("interrupted", file=sys.stderr)
-    except Exception as error:  # Not even a fault of ours may cost the user their work.
-        report_error(f"internal error: {type(error).__name__}: {error}")
-    workspace.restore(before)
-    return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import hlotext
 from hlotext.analysis.sources import SourceLines, find_instruction, op_name
 from hlotext.atomic import write_text
 from hlotext.backend.driver import stage_text
+from hlotext.console import progress, report_error
 from hlotext.data.display import show_array
 from hlotext.data.inputs import converted, parameter_number
 from hlotext.ir import ops
@@ -55,6 +57,26 @@ def _command(usage: str) -> Callable[[Callable[..., Reply | str]], Callable[...,
         return run
 
     return register
+
+
+def attempt(workspace: Workspace, statement: str, line_number: int = 1) -> Reply | None:
+    """None after a failure, which is reported and leaves the workspace as it was."""
+    before = workspace.snapshot()
+    try:
+        with progress("working"):
+            return execute(workspace, statement, line_number)
+    except Quit:
+        raise
+    except HloError as error:
+        report_error(error)
+    except KeyboardInterrupt:
+        if not sys.stdin.isatty():
+            raise
+        print("interrupted", file=sys.stderr)
+    except Exception as error:  # Not even a fault of ours may cost the user their work.
+        report_error(f"internal error: {type(error).__name__}: {error}")
+    workspace.restore(before)
+    return None
 
 
 def execute(workspace: Workspace, text: str, line_number: int = 1) -> Reply:

@@ -27,8 +27,7 @@ from hlotext import __version__
 from hlotext.backend.registry import BUILT_IN
 from hlotext.ir import dtypes, ops
 from hlotext.passes.pipeline import PASSES
-from hlotext.repl import attempt
-from hlotext.repl.commands import COMMANDS, Quit, Reply
+from hlotext.repl.commands import COMMANDS, Quit, Reply, attempt
 from hlotext.repl.statements import is_complete, statements
 from hlotext.repl.workspace import Workspace
 from hlotext.syntax.scanner import NAME
