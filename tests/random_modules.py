@@ -1,4 +1,7 @@
-"""Random valid modules. Their floats stay small whole numbers, so all devices agree exactly."""
+"""Random valid modules. Their floats stay small whole numbers, so all devices agree exactly.
+
+Only a softmax is inexact, and nothing but a result is made from one.
+"""
 
 import math
 import random
@@ -9,86 +12,121 @@ from hlotext.ir import dtypes, ops
 from hlotext.ir.attributes import ConvolutionLabels, Padding, SliceRange, WindowDimension
 from hlotext.ir.errors import ShapeError
 from hlotext.ir.module import Module
-from hlotext.ir.shapes import Shape
+from hlotext.ir.shapes import Layout, Shape
 from hlotext.passes.emitter import Emitter
 
-SIZES = [1, 1, 2, 2, 3, 3, 4, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 65, 130]
+SIZES = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 11, 15, 16, 17, 19, 31, 32, 33, 48, 65, 130]
+LARGE_SIZES = [2, 3, 64, 97, 128, 200, 255, 256, 257, 385, 513, 1025, 4099, 33_000]
+"""On both sides of the sizes of tiles, and enough for several threads."""
 COMMON_TYPES = (
     ["f32"] * 8
     + ["s32"] * 3
     + ["f64", "bf16", "f16", "s8", "u8", "u16", "u32", "s64", "u64", "pred"]
 )
-RARE_TYPES = ["s4", "u4", "s2", "s16", "f8e5m2", "f8e4m3fn", "c64"]
+RARE_TYPES = [
+    *["c64"] * 6,
+    *["c128"] * 2,
+    *("s4", "u4", "s2", "u2", "s16"),
+    *("f8e5m2", "f8e4m3fn", "f8e4m3fnuz", "f8e3m4", "f4e2m1fn"),
+]
 INDEX_TYPES = ["s32", "s32", "s8", "u8", "s64", "u32", "u64"]
-MOST_ELEMENTS = 40_000
+MOST_ELEMENTS = 12_000
+MOST_LARGE_ELEMENTS = 130_000
+"""A sum of this many complex products of eights is still exact in f32."""
 
 
 def random_module(seed, is_for_xla=False):
     """XLA differs on purpose in a few corners, such as init values that are no identity."""
-    maker = Maker(random.Random(seed), is_for_xla, depth=0)
+    source = random.Random(seed)
+    is_large = source.random() < 0.05
+    emptiness = 0.12 if source.random() < 0.15 and not is_for_xla else 0
+    maker = Maker(source, is_for_xla, is_large, emptiness)
     maker.fresh(maker.dims(), maker.dtype())
-    maker.grow(maker.random.randint(2, 14))
+    maker.grow(source.randint(1, 4 if is_large else source.choice([3, 6, 14])))
     used = {x for i in maker.instructions for x in i.operands}
-    results = [x for x in maker.values if x not in used or maker.random.random() < 0.1][-6:]
+    results = [x for x in maker.values if x not in used or source.random() < 0.1][-6:]
+    if source.random() < (0.3 if is_large else 0.04) and not is_for_xla:
+        results += maker.attention(maker.values[-1])
     return Module(f"random_{seed}", maker.finish("main", maker.tuple(results)))
+
+
+def has_op(module, *kinds):
+    return any(isinstance(i.op, kinds) for c in module.computations for i in c.instructions)
 
 
 def random_arguments(module, seed, has_specials=True):
     generator, arrays = np.random.default_rng(seed), []
+    # BLAS scales a complex product by 1 + 0i, which turns an infinite part into NaN.
+    types = {leaf.dtype for i in module.entry.instructions for leaf in i.shape.leaves()}
+    if any(t.is_complex for t in types) and has_op(module, ops.Dot, ops.Convolution):
+        has_specials = False
     for parameter in module.entry.parameters:
         dtype, dims = parameter.dtype, parameter.dims
-        values = np.array(generator.integers(-4, 9, dims))
-        if dtype.is_float and dtype.bits >= 16 and has_specials and generator.random() < 0.15:
-            values = np.where(
-                generator.random(dims) < 0.05,
-                generator.choice([np.nan, np.inf, -np.inf], dims),
-                values,
-            )
-        arrays.append(np.asarray(values > 2 if dtype.is_pred else values).astype(dtype.numpy))
+        is_special = has_specials and generator.random() < 0.2
+        values = _random_values(generator, dtype.component, dims, is_special).astype(dtype.numpy)
+        if dtype.is_complex:
+            values.imag = _random_values(generator, dtype.component, dims, is_special)
+        arrays.append(values)
     return arrays
 
 
+def _random_values(generator, dtype, dims, is_special):
+    values = np.array(generator.integers(-4, 9, dims))
+    if dtype.is_pred:
+        return np.asarray(values > 2)
+    values = values.astype(dtype.numpy)
+    if not is_special:
+        return values
+    ends = [np.nan, np.inf, -np.inf, -0.0] if dtype.is_float else [dtype.min, dtype.max]
+    specials = np.array(ends, dtype.numpy)[generator.integers(len(ends), size=dims)]
+    return np.where(generator.random(dims) < generator.choice([0.02, 0.3]), specials, values)
+
+
 class Maker(Emitter):
-    def __init__(self, source, is_for_xla, depth):
+    def __init__(self, source, is_for_xla, is_large, emptiness, depth=0):
         super().__init__()
         self.random, self.is_for_xla, self.depth = source, is_for_xla, depth
+        self.is_large, self.emptiness = is_large, emptiness
+        self.most = MOST_LARGE_ELEMENTS if is_large else MOST_ELEMENTS
         self.values = []
 
     def grow(self, count):
         steps = [getattr(self, name) for name in dir(self) if name.startswith("step_")]
-        steps += [self.step_binary] * 5 + [
-            self.step_reduce,
-            self.step_normalise,
-            self.step_dot,
-            self.step_update,
-        ] * 2
+        steps += [self.step_binary] * 5 + [self.step_pad, self.step_scatter]
+        steps += [self.step_reduce, self.step_normalise, self.step_dot, self.step_update] * 2
         for _ in range(count):
             x = self.values[-1] if self.random.random() < 0.6 else self.random.choice(self.values)
             try:
                 made = self.random.choice(steps)(x)
             except ShapeError:
                 continue
-            self.values += [
-                y
-                for y in (made if isinstance(made, list) else [made])
-                if y and y.array.size <= MOST_ELEMENTS
-            ]
+            made = made if isinstance(made, list) else [made]
+            self.values += [y for y in made if y and self.fits(y.dims)]
+
+    def fits(self, dims):
+        """An empty array counts as if it were not, since a reduction can drop its empty axis."""
+        return math.prod(size or 1 for size in dims) <= self.most
+
+    def add(self, op, *operands, shape=None, name=None):
+        shape = shape or op.infer([x.shape for x in operands], None)
+        if any(leaf.size > 4 * self.most for leaf in shape.leaves()):
+            raise ShapeError("too large to be quick")
+        return super().add(op, *operands, shape=shape, name=name)
 
     def dtype(self):
-        is_rare = self.random.random() < 0.08 and not self.is_for_xla
+        is_rare = self.random.random() < 0.25 and not self.is_for_xla
         return dtypes.named(self.random.choice(RARE_TYPES if is_rare else COMMON_TYPES))
 
-    def dims(self, rank=None):
+    def or_empty(self, size):
+        return 0 if self.random.random() < self.emptiness else size
+
+    def size(self):
+        return self.or_empty(self.random.choice(LARGE_SIZES if self.is_large else SIZES))
+
+    def dims(self):
         while True:
-            dims = [
-                self.random.choice(SIZES)
-                for _ in range(
-                    self.random.choice([0, 1, 2, 2, 2, 3, 3, 4]) if rank is None else rank
-                )
-            ]
-            if dims and self.random.random() < 0.01 and not self.is_for_xla:
-                dims[0] = 0
-            if math.prod(dims) <= MOST_ELEMENTS // 2:
+            dims = [self.size() for _ in range(self.random.choice([0, 1, 2, 2, 2, 3, 3, 4]))]
+            if self.fits([*dims, 1 if self.is_large else 2]):
                 return tuple(dims)
 
     def axes(self, x):
@@ -156,7 +194,8 @@ class Maker(Emitter):
             else (0, 0)
         )
         identity = {ops.Add(): 0, ops.Maximum(): low, ops.Minimum(): high}[op]
-        is_odd = (not self.is_for_xla and self.random.random() < 0.2) or dtype is dtypes.F8E4M3FN
+        lacks_infinity = dtype.is_float and "fn" in dtype.name
+        is_odd = (not self.is_for_xla and self.random.random() < 0.2) or lacks_infinity
         return self.reducer(op, dtype), self.scalar(1 if is_odd else identity, dtype)
 
     def window(self, sizes, is_plain=False):
@@ -192,6 +231,7 @@ class Maker(Emitter):
         names = ["negate", "not", "popcnt", "count-leading-zeros", "floor"] + ["abs", "sign"] * (
             x.dtype.is_signed or x.dtype.is_float
         )
+        names = ["negate", "real", "imag"] if x.dtype.is_complex else names
         return self.add(ops.BY_OPCODE[self.random.choice(names)](), x)
 
     def step_select(self, x):
@@ -202,6 +242,33 @@ class Maker(Emitter):
 
     def step_convert(self, x):
         return None if x.dtype.is_complex else self.retyped(x, self.dtype())
+
+    def step_complex(self, x):
+        is_part = x.dtype in (dtypes.F32, dtypes.F64) and not self.is_for_xla
+        return self.add(ops.Complex(), x, self.other(x.dims, x.dtype)) if is_part else None
+
+    def step_bits(self, x):
+        if not x.dtype.is_integer or self.is_for_xla:
+            return None
+        return self.bitcast_convert(x, dtypes.named(self.random.choice(["u4", "s8", "u16", "s64"])))
+
+    def step_bitcast(self, x):
+        def laid_out(dims):
+            return Shape(x.dtype, dims, layout=Layout(tuple(self.shuffled(range(len(dims))))))
+
+        if self.is_for_xla:
+            return None
+        stored = self.emit(ops.Copy(), laid_out(x.dims), x)
+        moved = self.emit(ops.Bitcast(), laid_out(self.step_reshape(x).dims), stored)
+        return self.emit(ops.Copy(), Shape(x.dtype, moved.dims), moved)
+
+    def step_map(self, x):
+        scalars = [Shape(x.dtype)] * 2
+        op = ops.Map(
+            dimensions=tuple(range(len(x.dims))),
+            to_apply=self.computation("mapped", scalars, lambda b, p, q: b.plus(p, q)),
+        )
+        return self.small(self.add(op, x, self.other(x.dims, x.dtype)))
 
     def step_iota(self, x):
         if not x.dims:
@@ -214,16 +281,16 @@ class Maker(Emitter):
 
     def step_reshape(self, x):
         rest, dims = x.array.size, []
-        for _ in range(self.random.randint(0, 3) * bool(rest)):
+        for _ in range(self.random.randint(0, 3)):
             dims.append(
-                self.random.choice([n for n in range(1, min(rest, 200) + 1) if rest % n == 0])
+                self.random.choice([n for n in range(1, min(rest or 5, 200) + 1) if rest % n == 0])
             )
             rest //= dims[-1]
         return self.reshape(x, self.shuffled([*dims, rest]))
 
     def step_broadcast(self, x):
         at, dims = self.random.randint(0, len(x.dims)), list(x.dims)
-        dims.insert(at, self.random.choice(SIZES))
+        dims.insert(at, self.size())
         return (
             self.broadcast(x, dims, [a for a in range(len(dims)) if a != at])
             if len(dims) < 6
@@ -239,31 +306,42 @@ class Maker(Emitter):
         return self.slice(
             x,
             [
-                SliceRange(s, n - pick(0, (n - s) // 2), self.random.choice([1, 1, 1, 2, 3]))
+                SliceRange(
+                    s,
+                    s + self.or_empty(n - s - pick(0, (n - s) // 2)),
+                    self.random.choice([1, 1, 1, 2, 3]),
+                )
                 for s, n in zip(starts, x.dims, strict=True)
             ],
         )
 
     def step_pad(self, x):
+        if not x.dims:
+            return None
         padding = [
             Padding(
                 *self.random.choices([0, 0, 0, 1, 3, -1], k=2), self.random.choice([0, 0, 0, 1, 2])
             )
             for _ in x.dims
         ]
-        return self.add(ops.Pad(tuple(padding)), x, self.other((), x.dtype)) if x.dims else None
+        if self.random.random() < 0.5:  # As most programs pad: with zeros, at the ends of an axis.
+            ends = self.random.choices([0, 1, 2, 3, 6], k=2)
+            return self.pad_axis(x, self.scalar(0, x.dtype), len(x.dims) - 1, *ends)
+        return self.add(ops.Pad(tuple(padding)), x, self.other((), x.dtype))
 
     def step_concatenate(self, x):
         if not x.dims:
             return None
         axis = self.random.randrange(len(x.dims))
         sizes = self.random.choices([1, 2, x.dims[axis]], k=self.random.choice([1, 1, 2, 5]))
+        sizes = map(self.or_empty, sizes)
         parts = [self.other((*x.dims[:axis], size, *x.dims[axis + 1 :]), x.dtype) for size in sizes]
         return self.concatenate(self.shuffled([x, *parts]), axis)
 
     def part_of(self, x):
         return tuple(
-            self.random.choice([size, self.random.randint(min(1, size), size)]) for size in x.dims
+            self.or_empty(self.random.choice([size, self.random.randint(min(1, size), size)]))
+            for size in x.dims
         )
 
     def starts(self, x):
@@ -286,19 +364,23 @@ class Maker(Emitter):
         update = self.random.choice(
             [own, self.add(ops.Reverse(self.axes(x)), own), self.other(sizes, x.dtype)]
         )
-        return self.add(ops.DynamicUpdateSlice(), x, update, *self.starts(x))
+        updated = self.add(ops.DynamicUpdateSlice(), x, update, *self.starts(x))
+        if self.random.random() < 0.75:
+            return updated
+        guard = self.broadcast(self.index((), dtypes.PRED), x.dims)
+        return self.select(guard, *self.shuffled([updated, x]))
 
     def indexing(self, x):
         """A gather and its indices."""
         order, sizes = self.shuffled(range(len(x.dims))), list(self.part_of(x))
         batching = tuple(order[: self.random.choice([0, 0, 1]) * (len(order) > 1)])
-        mapped = tuple(order[len(batching) :][: self.random.randint(1, 2)])
+        mapped = tuple(order[len(batching) :][: self.random.choice([0, 1, 1, 1, 2, 2])])
         collapsed = tuple(sorted(axis for axis in mapped if self.random.random() < 0.6))
         for axis in collapsed + batching:
             sizes[axis] = 1
         batch = [
             *(x.dims[axis] for axis in batching),
-            *self.random.choices([1, 2, 5, 17], k=self.random.randint(0, 2)),
+            *map(self.or_empty, self.random.choices([1, 2, 5, 17], k=self.random.randint(0, 2))),
         ]
         vector = self.random.randint(len(batching), len(batch))
         kept = len(sizes) - len(collapsed + batching)
@@ -306,29 +388,34 @@ class Maker(Emitter):
         gather = ops.Gather(
             offsets, collapsed, mapped, vector, tuple(sizes), batching, (0,) * len(batching)
         )
-        return gather, self.index([*batch[:vector], len(mapped), *batch[vector:]])
+        is_implied = len(mapped) == 1 and vector == len(batch) and self.random.random() < 0.5
+        return gather, self.index(
+            [*batch[:vector], *[len(mapped)] * (not is_implied), *batch[vector:]]
+        )
 
     def step_gather(self, x):
-        if not x.dims or not x.array.size:
-            return None
         gather, indices = self.indexing(x)
         return self.add(gather, x, indices)
 
     def step_scatter(self, x):
-        if not x.dims or not x.array.size or (x.dtype.is_float and x.dtype.bits < 32):
+        if x.dtype.is_float and x.dtype.bits < 32:
             return None  # A narrow float would round differently in each order.
         g, indices = self.indexing(x)
         dims = g.infer([x.shape, indices.shape], None).dims
         fields = g.offset_dims, g.collapsed_slice_dims, g.start_index_map, g.index_vector_dim
+        combiner = self.combiner(x.dtype)[0]
+        windows = math.prod(n for axis, n in enumerate(dims) if axis not in g.offset_dims)
+        if windows == 1 and self.random.random() < 0.5:  # Of several, any could be the last.
+            combiner = self.computation("set", [Shape(x.dtype)] * 2, lambda b, old, new: new)
         scatter = ops.Scatter(
             *fields,
-            self.combiner(x.dtype)[0],
+            combiner,
             g.operand_batching_dims,
             g.start_indices_batching_dims,
         )
         return (
             self.small(self.add(scatter, x, indices, self.other(dims, x.dtype)))
-            if math.prod(dims) < MOST_ELEMENTS
+            if self.fits(dims)
             else None
         )
 
@@ -347,21 +434,23 @@ class Maker(Emitter):
         return self.small(self.plus(x, self.broadcast(rows, x.dims, range(kept))))
 
     def step_argmax(self, x):
-        if not x.dims or not x.dtype.is_integer:
+        is_float = x.dtype.is_float and x.dtype.bits >= 16
+        if not x.dims or not (x.dtype.is_integer or is_float):
             return None
 
         def first_greatest(b, best, best_at, value, at):
+            wins = b.either(b.compare("GT", best, value), b.compare("NE", best, best))
             keeps = b.either(
-                b.compare("GT", best, value),
-                b.both(b.compare("EQ", best, value), b.compare("LT", best_at, at)),
+                wins, b.both(b.compare("EQ", best, value), b.compare("LT", best_at, at))
             )
-            return b.tuple([b.select(keeps, best, value), b.select(keeps, best_at, at)])
+            return b.tuple([b.select(wins, best, value), b.select(keeps, best_at, at)])
 
         axis = self.random.randrange(len(x.dims))
         reducer = self.computation(
             "argmax", [Shape(x.dtype), Shape(dtypes.S32)] * 2, first_greatest
         )
-        inits = self.scalar(x.dtype.min, x.dtype), self.scalar(2**31 - 1, dtypes.S32)
+        least = -math.inf if is_float else x.dtype.min
+        inits = self.scalar(least, x.dtype), self.scalar(2**31 - 1, dtypes.S32)
         return self.elements(
             self.add(ops.Reduce((axis,), reducer), x, self.iota(dtypes.S32, x.dims, axis), *inits)
         )
@@ -404,11 +493,10 @@ class Maker(Emitter):
         )
         summed = order[: self.random.choice([1, 1, 1, 2, 0])]
         batch = order[len(summed) :][::-1][: self.random.choice([0, 0, 1])]
-        sizes = [x.dims[axis] for axis in batch + summed] + self.random.choices(
-            SIZES, k=self.random.choice([0, 1, 1, 1, 2])
-        )
+        sizes = [x.dims[axis] for axis in batch + summed]
+        sizes += [self.size() for _ in range(self.random.choice([0, 1, 1, 1, 2]))]
         places = self.shuffled(range(len(sizes)))
-        if math.prod(sizes) > MOST_ELEMENTS or (self.is_for_xla and x.dtype.is_pred):
+        if not self.fits(sizes) or (self.is_for_xla and x.dtype.is_pred):
             return None
         y = self.other([sizes[places.index(axis)] for axis in range(len(sizes))], x.dtype)
         dot = ops.Dot(
@@ -421,7 +509,7 @@ class Maker(Emitter):
 
     def step_convolution(self, x):
         rank = len(x.dims)
-        if not 2 <= rank <= 4 or x.dtype.is_pred or not x.array.size:
+        if not 2 <= rank <= 4 or x.dtype.is_pred:
             return None
         usual = [
             [0, rank - 1, *range(1, rank - 1)],
@@ -441,20 +529,22 @@ class Maker(Emitter):
         by_batch = self.random.random() < 0.15
         split = x.dims[orders[0][not by_batch]]
         groups = self.random.choice(
-            [1, 1, self.random.choice([n for n in range(1, split + 1) if split % n == 0])]
+            [1, 1, self.random.choice([n for n in range(1, (split or 2) + 1) if split % n == 0])]
         )
         counts = (1, groups) if by_batch else (groups, 1)
         sizes = [
             x.dims[labels.input_feature] // counts[0],
-            groups * self.random.choice([1, 2, 5, 16, 20]),
+            groups * self.or_empty(self.random.choice([1, 2, 5, 16, 20])),
             *(w.size for w in window),
         ]
         kernel = self.other([sizes[orders[1].index(axis)] for axis in range(rank)], x.dtype)
         return self.small(self.add(ops.Convolution(window, labels, *counts), x, kernel))
 
     def step_sort(self, x):
-        if not x.dims or x.dtype.is_complex or x.dtype.is_float:
+        if not x.dims or x.dtype.is_complex or x.array.size > MOST_ELEMENTS:
             return None
+        if x.dtype.is_float:
+            x = self.select(self.compare("EQ", x, x), x, 1)  # With a NaN there is no order.
         direction, has_two_keys = self.random.choice(["LT", "GT"]), self.random.random() < 0.3
 
         def less(b, p, q, r, s):
@@ -469,9 +559,40 @@ class Maker(Emitter):
         sort = ops.Sort((self.random.randrange(len(x.dims)),), comparator, True)
         return self.elements(self.add(sort, x, self.other(x.dims, dtypes.S32)))
 
+    def step_top_k(self, x):
+        if not x.dims or not x.dtype.is_integer or self.is_for_xla:
+            return None
+        k = self.or_empty(min(x.dims[-1], self.random.choice([1, 2, 5, 40])))
+        return self.elements(self.add(ops.Topk(k, self.random.random() < 0.7), x))
+
+    def attention(self, x):
+        """softmax(x @ keys) and its product with values, or only one of the two."""
+        if not 2 <= len(x.dims) <= 3 or x.dtype.is_complex:
+            return []
+        *batch, rows, depth = x.dims
+        length, last, paired = self.size(), len(x.dims) - 1, tuple(range(len(batch)))
+        if not self.fits([*batch, max(rows, depth), length]):
+            return []
+        keys, values = (self.fresh([*batch, length, depth], dtypes.F32) for _ in range(2))
+        queries = self.small(self.retyped(x, dtypes.F32))
+        scores = self.add(ops.Dot((last,), (last,), paired, paired), queries, keys)
+        scores = self.multiply(scores, 1 / 64)
+        if self.random.random() < 0.4:
+            row, column = (self.iota(dtypes.S32, scores.dims, axis) for axis in (last - 1, last))
+            is_seen = self.compare(self.random.choice(["GE", "GT", "LE"]), row, column)
+            scores = self.select(is_seen, scores, -math.inf)
+        greatest = ops.Reduce((last,), self.reducer(ops.Maximum(), dtypes.F32))
+        top = self.add(greatest, scores, self.scalar(-math.inf, dtypes.F32))
+        shifted = self.minus(scores, self.broadcast(top, scores.dims, range(last)))
+        powers = self.add(ops.Exponential(), shifted)
+        total = self.broadcast(self.sum(powers, [last]), scores.dims, range(last))
+        weights = self.divide(powers, total)
+        mixed = self.add(ops.Dot((last,), (last - 1,), paired, paired), weights, values)
+        return self.random.choice([[mixed], [mixed], [weights], [mixed, weights]])
+
     def inner(self, name, like, finish):
         """A computation from a tuple like these values to another such tuple."""
-        maker = Maker(self.random, self.is_for_xla, self.depth + 1)
+        maker = Maker(self.random, self.is_for_xla, self.is_large, self.emptiness, self.depth + 1)
         state = maker.elements(maker.parameter(self.tuple(like).shape))
         maker.values = [x for x in state if x.dims] or list(state)
         maker.grow(self.random.randint(0, 4))
