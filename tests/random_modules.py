@@ -29,6 +29,7 @@ RARE_TYPES = [
     *("s4", "u4", "s2", "u2", "s16"),
     *("f8e5m2", "f8e4m3fn", "f8e4m3fnuz", "f8e3m4", "f4e2m1fn"),
 ]
+TILES = [(((4,),), "T(4)"), (((2, 4),), "T(2,4)"), (((4, 3), (2, 1)), "T(4,3)(2,1)")]
 INDEX_TYPES = ["s32", "s32", "s8", "u8", "s64", "u32", "u64"]
 MOST_ELEMENTS = 12_000
 MOST_LARGE_ELEMENTS = 130_000
@@ -254,9 +255,11 @@ class Maker(Emitter):
 
     def step_bitcast(self, x):
         def laid_out(dims):
-            return Shape(x.dtype, dims, layout=Layout(tuple(self.shuffled(range(len(dims))))))
+            tiles, text = self.random.choice([((), ""), ((), ""), *TILES])
+            order = tuple(self.shuffled(range(len(dims))))
+            return Shape(x.dtype, dims, layout=Layout(order, text, tiles))
 
-        if self.is_for_xla:
+        if self.is_for_xla or x.array.size > 1000:
             return None
         stored = self.emit(ops.Copy(), laid_out(x.dims), x)
         moved = self.emit(ops.Bitcast(), laid_out(self.step_reshape(x).dims), stored)

@@ -30,7 +30,54 @@ CONVOLVE = (
     "y = convolution(x, k), dim_labels=bf0_oi0->bf0, "
 )
 
+NO_INDEX = "inserted_window_dims={}, scatter_dims_to_operand_dims={}, update_window_dims="
+COUNTING = "x = f32[3,4]{1,0:T(2,2)} parameter(0) "
+ROWS_OF_FOUR = [[1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11, 12]]
+
 PROGRAMS = {
+    "an index vector without entries updates everything": (
+        X + "u = f32[4] parameter(1) y = scatter(x, s32[0] constant({}), u), "
+        f"{NO_INDEX}{{0}}, index_vector_dim=0, to_apply={SECOND}",
+        [FOUR, [5, 6, 7, 8]],
+        [5, 6, 7, 8],
+    ),
+    "two such vectors update the corner twice": (
+        X + "u = f32[2,3] parameter(1) i = s32[2,0] parameter(2) y = scatter(x, i, u), "
+        f"{NO_INDEX}{{1}}, index_vector_dim=1, to_apply=add_f32",
+        [FOUR, [[10, 10, 10], [1, 2, 3]], [[], []]],
+        [12, 14, 16, 4],
+    ),
+    "a gather from nothing gives zeros": (
+        "x = f32[0] parameter(0) i = s32[2,1] parameter(1) y = gather(x, i), "
+        + PICK.replace("sizes={1}", "sizes={0}"),
+        [[], [[0], [1]]],
+        [0, 0],
+    ),
+    "a convolution of nothing gives zeros": (
+        CONVOLVE.replace("1,1,4", "1,1,0") + "window={size=2 pad=1_2}",
+        [[[[]]], [[[inf, 1]]]],
+        [[[0, 0]]],
+    ),
+    "a bitcast reads tiles and their padding": (
+        COUNTING + "y = f32[16] bitcast(x)",
+        [ROWS_OF_FOUR],
+        [1, 2, 5, 6, 3, 4, 7, 8, 9, 10, 0, 0, 11, 12, 0, 0],
+    ),
+    "a bitcast into other tiles": (
+        COUNTING + "y = f32[2,7]{1,0:T(2,4)} bitcast(x)",
+        [ROWS_OF_FOUR],
+        [[1, 2, 5, 6, 9, 10, 0], [3, 4, 7, 8, 11, 12, 0]],
+    ),
+    "a bitcast of tiles within tiles": (
+        "x = u8[2,4]{1,0:T(2,4)(2,1)} parameter(0) y = u16[4] bitcast(x)",
+        [[FOUR, [1, 0, 0, 2]]],
+        [257, 2, 3, 516],
+    ),
+    "a tile that combines axes": (
+        "x = f32[2,1,2]{2,1,0:T(*,2,1)L(6)} parameter(0) y = f32[6] bitcast(x)",
+        [[[[1, 2]], [[3, 4]]]],
+        [1, 3, 2, 4, 0, 0],
+    ),
     "negative padding crops after the interior": (
         X + "y = pad(x, f32[] constant(9)), padding=-1_-2_1",
         [FOUR],

@@ -112,6 +112,8 @@ def _group_masks(op: ops.RaggedDot, lhs: Array, sizes: Array) -> list[Array]:
 def _convolution(_: Interpreter, root: Instruction, op: ops.Convolution, *operands: Array) -> Array:
     at = op.dim_labels
     x, kernel = _factors(root, *operands)
+    if not x.size or not kernel.size:
+        return np.zeros(root.dims, root.dtype.numpy)
     x = x.transpose(at.input_batch, *at.input_spatial, at.input_feature)
     kernel = kernel.transpose(*at.kernel_spatial, at.kernel_input_feature, at.kernel_output_feature)
     kernel = np.flip(kernel, tuple(axis for axis, w in enumerate(op.window) if w.rhs_reversal))

@@ -66,8 +66,8 @@ def _flat_positions(dims: Dims, batch: Dims, starts: dict[int, Array], sizes: Di
 def _gather(_: Interpreter, root: Instruction, op: ops.Gather, x: Array, indices: Array) -> Array:
     batching = dict(zip(op.operand_batching_dims, op.start_indices_batching_dims, strict=True))
     batch, starts = _starts(indices, op.index_vector_dim, op.start_index_map, batching)
-    if not root.array.size:
-        return np.empty(root.dims, x.dtype)
+    if not root.array.size or not root.operands[0].array.size:
+        return np.zeros(root.dims, x.dtype)
     sizes = tuple(map(min, op.slice_sizes, x.shape))
     starts = {axis: np.clip(at, 0, x.shape[axis] - sizes[axis]) for axis, at in starts.items()}
     dropped = op.collapsed_slice_dims + op.operand_batching_dims

@@ -14,6 +14,8 @@ from hlotext.ir.attributes import Array, Literal, Padding
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction
 from hlotext.ir.patterns import major_to_minor
+from hlotext.ir.placement import stored_count, tilings
+from hlotext.ir.shapes import Shape
 
 
 @evaluates(ops.Constant)
@@ -45,10 +47,32 @@ def _broadcast(_: Interpreter, root: Instruction, op: ops.Broadcast, x: Array) -
 
 @evaluates(ops.Bitcast)
 def _bitcast(_: Interpreter, root: Instruction, op: ops.Op, x: Array) -> Array:
-    stored = np.ascontiguousarray(x.transpose(major_to_minor(root.operands[0].array)))
+    source = root.operands[0].array
+    if tilings(source) or tilings(root.array) or source.nbytes != root.shape.nbytes:
+        memory = np.zeros(max(stored_count(y) * y.dtype.nbytes for y in (source, root.array)), "u1")
+        _elements_in(memory, source)[_offsets(source)] = x
+        return np.asarray(_elements_in(memory, root.array)[_offsets(root.array)])
+    stored = np.ascontiguousarray(x.transpose(major_to_minor(source)))
     order = major_to_minor(root.array)
     result = stored.reshape(-1).view(root.dtype.numpy).reshape([root.dims[a] for a in order])
     return result.transpose(np.argsort(order)) if order else result
+
+
+def _elements_in(memory: Array, shape: Shape) -> Array:
+    return memory[: stored_count(shape) * shape.dtype.nbytes].view(shape.dtype.numpy)
+
+
+def _offsets(shape: Shape) -> Array:
+    """Where in memory each element is."""
+    order = major_to_minor(shape)
+    offsets = np.arange(shape.size).reshape([shape.dims[axis] for axis in order])
+    for tiling in tilings(shape) if shape.size else ():
+        index = np.unravel_index(offsets.ravel(), tiling.dims)
+        outer, inner = index[: len(tiling.outer)], index[len(tiling.outer) :]
+        tiles, within = zip(*map(np.divmod, inner, tiling.tile), strict=True)
+        moved = np.ravel_multi_index((*outer, *tiles, *within), tiling.stored)
+        offsets = np.reshape(moved, offsets.shape)
+    return offsets.transpose(np.argsort(order)) if order else offsets
 
 
 @evaluates(ops.Concatenate)

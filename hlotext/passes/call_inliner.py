@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hlotext.ir import ops
 from hlotext.ir.errors import HloError
-from hlotext.ir.module import Computation, Instruction, Module
+from hlotext.ir.module import NO_ANNOTATIONS, Computation, Instruction, Module
 from hlotext.passes.rewriter import Rewriter, RuleSet
 
 CALLS = frozenset({ops.Call, ops.Fusion, ops.AsyncStart, ops.AsyncUpdate, ops.AsyncDone})
@@ -25,7 +25,9 @@ def inline_calls(module: Module) -> bool:
 @_rules.on(ops.Call, ops.Fusion)
 def inline_call(b: Rewriter, root: Instruction, op: ops.Op) -> Instruction:
     """call(f, xs) => f(xs)"""
-    return b.inline(op.callees[0], root.operands)
+    # A fusion's instructions have their whole names already.
+    scope = root.annotations if isinstance(op, ops.Call) else NO_ANNOTATIONS
+    return b.inline(op.callees[0], root.operands, scope)
 
 
 @_rules.on(ops.AsyncStart)

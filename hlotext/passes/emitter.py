@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from hlotext.ir import dtypes, ops
+from hlotext.ir import dtypes, metadata, ops
 from hlotext.ir.attributes import Padding, SliceRange
 from hlotext.ir.builder import Builder
 from hlotext.ir.dtypes import DType
-from hlotext.ir.module import Computation, Instruction
+from hlotext.ir.module import NO_ANNOTATIONS, Computation, Instruction
+from hlotext.ir.placement import placement
 from hlotext.ir.shapes import AnyShape, Shape, TupleShape
 
 Operand = Instruction | complex
@@ -23,11 +24,14 @@ class Emitter(Builder):
     def emit(self, op: ops.Op, shape: AnyShape, *operands: Instruction) -> Instruction:
         return self.add(op, *operands, shape=shape)
 
-    def inline(self, computation: Computation, arguments: Sequence[Instruction]) -> Instruction:
-        return self.copy_instructions(computation, arguments)[computation.root]
+    def inline(
+        self, computation: Computation, arguments: State, call: Mapping[str, str] = NO_ANNOTATIONS
+    ) -> Instruction:
+        """`call` holds the annotations of the call, whose scope and source line the copies take."""
+        return self.copy_instructions(computation, arguments, call)[computation.root]
 
     def copy_instructions(
-        self, computation: Computation, arguments: Sequence[Instruction]
+        self, computation: Computation, arguments: State, call: Mapping[str, str] = NO_ANNOTATIONS
     ) -> dict[Instruction, Instruction]:
         copies: dict[Instruction, Instruction] = {}
         for old in computation.instructions:
@@ -37,11 +41,20 @@ class Emitter(Builder):
             elif isinstance(op, ops.GetTupleElement) and isinstance(operands[0].op, ops.Tuple):
                 copies[old] = operands[0].operands[op.index]
             else:
-                if isinstance(op, ops.Bitcast):  # Its value depends on the operand's layout.
-                    operands = (self.emit(ops.Copy(), old.operands[0].shape, *operands),)
-                new = Instruction(old.name, old.shape, op, operands, old.annotations, old.span)
+                if isinstance(op, ops.Bitcast):
+                    operands = (self.in_layout_of(old.operands[0], *operands),)
+                notes = metadata.inside_call(old.annotations, call)
+                new = Instruction(old.name, old.shape, op, operands, notes, old.span)
                 copies[old] = self.append(new)
         return copies
+
+    def in_layout_of(self, old: Instruction, new: Instruction) -> Instruction:
+        """A bitcast's value depends on its operand's layout, so that must outlive a rewrite."""
+        if placement(old.array) == placement(new.array):
+            return new
+        # Not by `append`, where a rule could drop the copy again.
+        self.instructions.append(Instruction("copy", old.shape, ops.Copy(), (new,), span=old.span))
+        return self.instructions[-1]
 
     def computation(
         self, name: str, shapes: Iterable[AnyShape], build: Callable[..., Instruction]

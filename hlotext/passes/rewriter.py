@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from hlotext.ir import ops
 from hlotext.ir.module import Computation, Instruction, Module
-from hlotext.ir.patterns import major_to_minor
 from hlotext.passes.emitter import Emitter
 
 Rule = Callable[["Rewriter", Instruction, Any], Instruction | None]
@@ -118,11 +117,4 @@ class Rewriter(Emitter):
         old, replaced = user.operands, self._replaced
         user.operands = tuple([replaced.get(operand, operand) for operand in old])
         if isinstance(user.op, ops.Bitcast):
-            user.operands = (self._in_layout_of(old[0], user.operands[0]),)
-
-    def _in_layout_of(self, old: Instruction, new: Instruction) -> Instruction:
-        """A bitcast's value depends on its operand's layout, so that must outlive a rewrite."""
-        if major_to_minor(old.array) == major_to_minor(new.array):
-            return new
-        self.instructions.append(Instruction("copy", old.shape, ops.Copy(), (new,), span=old.span))
-        return self.instructions[-1]
+            user.operands = (self.in_layout_of(old[0], user.operands[0]),)

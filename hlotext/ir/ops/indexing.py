@@ -116,6 +116,7 @@ class Gather(Op):
     Entry k of a vector is the start along axis start_index_map[k], clamped so that the window
     fits. The window's axes, less the collapsed and batching ones, stand at offset_dims in the
     result; the other axes of the result are those of the indices, less index_vector_dim.
+    An empty x gives zeros.
     """
 
     offset_dims: Dims
@@ -151,8 +152,8 @@ class Gather(Op):
             batch.insert(position, (sizes[axis], axis in x.dynamic and sizes[axis] == x.dims[axis]))
         result = shape_of(x.dtype, batch)
         for axis in dropped:
-            # An empty window has no element to give, unless none is asked for.
-            if sizes[axis] > 1 or (sizes[axis] == 0 and result.size):
+            # An empty window has no element to give, but an empty operand gives zeros.
+            if sizes[axis] > 1 or (sizes[axis] == 0 and result.size and x.size):
                 raise ShapeError(
                     f"slice_sizes must be 1 on the collapsed or batching axis {axis}, "
                     f"but is {sizes[axis]}"

@@ -22,28 +22,32 @@ from hlotext.ir.ops.rules import (
     shape_of,
     single_axis,
 )
+from hlotext.ir.placement import layout_of, stored_count, stored_width
 from hlotext.ir.shapes import AnyShape, Shape
 
 
 @op("bitcast", 1)
 class Bitcast(Op):
-    """The operand's bytes, as its layout orders them, read with the result's shape and layout."""
+    """The operand's bytes, as its layout places them, read with the result's shape and layout.
+
+    The padding of tiles reads as zeros.
+    """
 
     def infer(self, operands: Shapes, stated: Stated) -> Shape:
         (x,) = arrays(operands)
         result = given_array(stated)
-        if _stored_bits(x) != _stored_bits(result):
-            raise ShapeError(
-                f"must keep the number of bits, but {result} has {_stored_bits(result)} "
-                f"and {x} has {_stored_bits(x)}",
-                operand=0,
-            )
+        for layout in map(layout_of, (x, result)):
+            if layout.tail_alignment < 1 or any(0 in t or t[-1:] < (1,) for t in layout.tiles):
+                raise ShapeError(f"needs sizes of at least 1 in {layout}, and no * to end a tile")
+        # XLA counts the padding of tiles on a TPU, and not elsewhere.
+        if x.size * stored_width(x) != result.size * stored_width(result):
+            old, new = (stored_count(y) * stored_width(y) for y in (x, result))
+            if old != new or not x.size:
+                raise ShapeError(
+                    f"must keep the number of bits, but {result} has {new} and {x} has {old}",
+                    operand=0,
+                )
         return result
-
-
-def _stored_bits(x: Shape) -> int:
-    is_packed = x.layout is not None and x.layout.element_bits == x.dtype.bits
-    return x.size * x.dtype.bits if is_packed else x.nbytes * 8
 
 
 @op("broadcast", 1)

@@ -41,8 +41,11 @@ def without_empty(b: Rewriter, root: Instruction, op: ops.Op) -> Instruction | N
             return b.broadcast(operands[1], root.dims)
         case ops.DynamicUpdateSlice():
             return operands[0]
-        case ops.Scatter():
+        case ops.Scatter() if _is_empty(operands[-1]):
+            # Empty indices alone are no reason: a vector of no entries starts its window at 0.
             return b.one_or_tuple(root.shape, operands[: len(operands) // 2])
+        case ops.Gather() if _is_empty(operands[0]):
+            return b.zeros(root.shape)
         case ops.Reduce():
             dims = root.shape.leaves()[0].dims
             inits = [b.broadcast(init, dims) for init in operands[len(operands) // 2 :]]
