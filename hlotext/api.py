@@ -52,11 +52,12 @@ def optimize(
 
     `on_change` is called with the pass's name and the module after each pass that changed it.
     """
+    from hlotext.backend.registry import target_of
     from hlotext.passes.pipeline import Pipeline
 
     _check_module(module)
     with paused_collector():
-        pipeline = Pipeline(module.clone(), device, _names(disable_passes), on_change)
+        pipeline = Pipeline(module.clone(), target_of(device), _names(disable_passes), on_change)
         if passes is None:
             return pipeline.run_all()
         pipeline.run(_names(passes) if isinstance(passes, str) else passes)

@@ -1,8 +1,10 @@
 """What the tests share."""
 
 import contextlib
+import dataclasses
 import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +15,7 @@ import pytest
 
 import hlotext
 from hlotext.backend.cpu.target import check_runs_here, find_target
+from hlotext.target import gpu_target
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
@@ -57,6 +60,19 @@ def compile_for(module, device, **options):
     if device.startswith("x86"):
         return hlotext.compile(module, cpu=device, **options)
     return hlotext.compile(module, device, check_kernels=device == "gpu-sim", **options)
+
+
+def golden_target(path):
+    """The same on every machine: AVX2, or a card for a file named gpu_*.
+
+    A line such as `// target: l1_bytes=256 threads=4` changes it.
+    """
+    processor = find_target("x86-64-v3", "x86-64", "linux")
+    line = re.search(r"// target: (.*)", path.read_text())
+    changes = {name: int(x) for name, x in re.findall(r"(\w+)=(\d+)", line[1] if line else "")}
+    return dataclasses.replace(
+        gpu_target() if path.name.startswith("gpu_") else processor, **changes
+    )
 
 
 def entry(body, helpers=""):

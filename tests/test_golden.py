@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support import GOLDEN, ROOT, assert_same, command, whole_numbers
+from support import GOLDEN, ROOT, assert_same, command, golden_target, whole_numbers
 
 import hlotext
 from hlotext.passes.pipeline import PASSES, Pipeline
@@ -31,8 +31,8 @@ def edge_inputs(module):
 @inputs_in("passes")
 def test_pass(path, golden):
     """Meaning comes before text, so updating the goldens cannot bless a wrong rewrite."""
-    before, device = hlotext.load(path), "gpu" if "gemm" in path.name else "cpu"
-    pipeline = Pipeline(before.clone(), device, verify=True)
+    before = hlotext.load(path)
+    pipeline = Pipeline(before.clone(), golden_target(path), verify=True)
     assert pipeline.run(passes_named_in(path))
     after = hlotext.parse(str(pipeline.module))
     old, new = (hlotext.compile(module, "interpreter") for module in (before, after))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hlotext.backend.driver import compile_module
+from hlotext.backend.registry import target_of
 from hlotext.interpreter import InterpretedModule
 from hlotext.interpreter.machine import Interpreter, Value, arrays_of
 from hlotext.ir import dtypes, ops
@@ -96,7 +97,9 @@ def _culprit(
             raise _Found(f"the pass {name} is the first to change the answer")
 
     try:
-        fused = Pipeline(module.clone(), device, options.disable_passes, after_pass).run_all()
+        fused = Pipeline(
+            module.clone(), target_of(device, options), options.disable_passes, after_pass
+        ).run_all()
         if device_counts(module) == (1, 1):
             InterpretedModule(fused, _KernelChecker(device, options, tolerance)).run(arrays)
     except _Found as found:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hlotext.analysis.sources import find_instruction
+from hlotext.backend.registry import target_of
 from hlotext.ir import ops
 from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.passes.fusion.graph import Graph, Info
@@ -12,12 +13,13 @@ from hlotext.passes.fusion.nests import NestFusion
 from hlotext.passes.fusion.rows import RowFusion
 from hlotext.passes.pipeline import Pipeline
 from hlotext.passes.queries import control_computations
+from hlotext.target import Target
 
 
 def why_not_fused(module: Module, first: str, second: str, device: str = "cpu") -> str:
     """The reason, as a sentence or two. It also says so if they are fused."""
     originals = [find_instruction(module, name)[1] for name in (first, second)]
-    pipeline = Pipeline(module.clone(), device, ["constant-folding"])
+    pipeline = Pipeline(module.clone(), target_of(device), ["constant-folding"])
     pipeline.run_until_fusion()
     places = [_survivor(pipeline.module, original) for original in originals]
     if not places[0] or not places[1]:
@@ -29,7 +31,7 @@ def why_not_fused(module: Module, first: str, second: str, device: str = "cpu") 
             f"{a.name} and {b.name} are not fused: a loop or a branch holds one but not the other"
         )
     a, b = sorted((a, b), key=computation.instructions.index)
-    return _explain(computation, a, b, pipeline.device)
+    return _explain(computation, a, b, pipeline.target)
 
 
 def _survivor(module: Module, original: Instruction) -> tuple[Computation, Instruction] | None:
@@ -44,8 +46,8 @@ def _survivor(module: Module, original: Instruction) -> tuple[Computation, Instr
     )
 
 
-def _explain(computation: Computation, a: Instruction, b: Instruction, device: str) -> str:
-    nests, pair = NestFusion(computation, device), f"{a.name} and {b.name}"
+def _explain(computation: Computation, a: Instruction, b: Instruction, target: Target) -> str:
+    nests, pair = NestFusion(computation, target), f"{a.name} and {b.name}"
     groups = dict.fromkeys(nests.group_of.values())
     homes = [
         [
@@ -69,7 +71,7 @@ def _explain(computation: Computation, a: Instruction, b: Instruction, device: s
             0, f"{a.name} is not computed inside its users, because {nests.anchors.reasons[a]}"
         )
     nests.apply()
-    rows = RowFusion(computation, device)
+    rows = RowFusion(computation, target)
     kernels = [[i for i in computation.instructions if _holds(i, x)] for x in (a, b)]
     if {rows.group_of[i] for i in kernels[0]} & {rows.group_of[i] for i in kernels[1]}:
         return f"{pair} are fused: they are in one kernel, in separate loops over the same rows"

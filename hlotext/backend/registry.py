@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Module
 from hlotext.runtime.executable import Executable, Options
+from hlotext.target import Target, gpu_target
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoints
@@ -52,6 +53,15 @@ def find_backend(device: str) -> Backend:
                 raise HloError(f"{message}: {error}") from error
             return installed
     raise _unknown(device)
+
+
+def target_of(device: str, options: Options | None = None) -> Target:
+    """What the passes prepare a module for. A backend that names none gets the processor's."""
+    check_device(device.replace("_", "-"))
+    if device.startswith("gpu"):
+        return gpu_target()
+    target: Target = find_backend("cpu").target(options or Options())  # type: ignore[attr-defined]
+    return target
 
 
 def check_device(device: str) -> None:

@@ -32,15 +32,19 @@ from hlotext.passes.loops.invariant_motion import hoist_invariants
 from hlotext.passes.loops.simplify import simplify_conditionals, simplify_loops
 from hlotext.passes.loops.trip_counts import annotate_trip_counts
 from hlotext.passes.loops.unroll import unroll_loops
+from hlotext.passes.names import name_uniquely
+from hlotext.passes.packing import pack_constant_weights
 from hlotext.passes.queries import has_dynamic_shapes
 from hlotext.passes.rewriter import RuleSet
 from hlotext.passes.tuple_simplifier import simplify_tuples
+from hlotext.target import Target, gpu_target
 
 Observer = Callable[[str, Module], None]
 """Called with a pass's name and the module, after each pass that changed it."""
 UserPass = Callable[[Module], bool | None]
 
 _MAX_ROUNDS = 4
+"""A round can undo one level of nested loops, and programs rarely have more."""
 _expand_ops = RuleSet(
     *(simplify_tuples, markers.rules, layouts.rules, numerical.rules, random.rules),
     *(loops.rules, windows.rules, dilation.rules, sorts.rules),
@@ -65,7 +69,7 @@ class Pass:
     run: Callable[..., bool]
     is_required: bool = False
     """No backend can run a module without it."""
-    takes_device: bool = False
+    takes_target: bool = False
     keeps_dynamic_sizes: bool = False
 
 
@@ -121,11 +125,24 @@ PASSES = {
         Pass(
             "gemm-rewriter",
             "Shape large products for cuBLAS or for tiles",
-            rewrite_products,
-            takes_device=True,
+            lambda module, target: rewrite_products(module, "gpu" if target.warp else "cpu"),
+            takes_target=True,
         ),
-        Pass("fusion", "Group instructions into loop nests", fuse_loops, takes_device=True),
-        Pass("row-fusion", "Run neighbouring nests row by row", fuse_rows, takes_device=True),
+        Pass(
+            "weight-packing",
+            "Lay constant weights out in panels",
+            pack_constant_weights,
+            takes_target=True,
+        ),
+        Pass(
+            "unique-names",
+            "Give each step a name of its own",
+            name_uniquely,
+            True,
+            keeps_dynamic_sizes=True,
+        ),
+        Pass("fusion", "Group instructions into loop nests", fuse_loops, takes_target=True),
+        Pass("row-fusion", "Run neighbouring nests row by row", fuse_rows, takes_target=True),
     )
 }
 _LOWERING = [
@@ -162,27 +179,24 @@ class Pipeline:
     def __init__(
         self,
         module: Module,
-        device: str = "cpu",
+        target: Target | str,
         disable: Iterable[str] = (),
         observer: Observer | None = None,
         verify: bool = False,
     ) -> None:
         self.module, self._observer, self._verify = module, observer, verify
-        self.device = "gpu" if device.startswith("gpu") else "cpu"
+        self.target = gpu_target() if isinstance(target, str) else target
         self._disabled = {find_pass(name).name for name in disable}
         if "fusion" in self._disabled:
-            self._disabled.add("row-fusion")
+            self._disabled |= {"weight-packing", "row-fusion"}
         if required := [name for name in self._disabled if PASSES[name].is_required]:
             raise HloError(f"{required[0]} cannot be disabled: no backend runs without it")
         if has_dynamic_shapes(module):
             self._disabled |= {name for name, p in PASSES.items() if not p.keeps_dynamic_sizes}
 
-    def is_enabled(self, name: str) -> bool:
-        return name not in self._disabled
-
     def run_all(self) -> Module:
         self.run_until_fusion()
-        self.run(["fusion", "row-fusion"])
+        self.run(["fusion", "row-fusion", "unique-names"])
         return self.module
 
     def run_until_fusion(self) -> None:
@@ -198,7 +212,7 @@ class Pipeline:
             self.run(_CLEAN_UP)
         if self.run(["optimization-barrier-expander", "gemm-rewriter"]):
             self.run(["tuple-simplifier", "dce"])
-        self.run(["while-loop-trip-count-annotator"])
+        self.run(["while-loop-trip-count-annotator", "weight-packing", "unique-names"])
 
     def run(self, passes: Sequence[str | UserPass]) -> bool:
         found = [find_pass(item) if isinstance(item, str) else item for item in passes]
@@ -209,7 +223,7 @@ class Pipeline:
             if entry.name in self._disabled:
                 return False
             name = entry.name
-            changed = entry.run(self.module, *[self.device] * entry.takes_device)
+            changed = entry.run(self.module, *[self.target] * entry.takes_target)
         else:
             name, changed = getattr(entry, "__name__", "user pass"), entry(self.module) is not False
         if not changed:

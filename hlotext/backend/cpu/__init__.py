@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from hlotext.backend.cpu.emit.program import Program
-from hlotext.backend.cpu.packing import pack_constant_weights
 from hlotext.backend.cpu.runtime import machine
 from hlotext.backend.cpu.runtime.executable import CpuExecutable
 from hlotext.backend.cpu.target import (
-    Target,
     check_runs_here,
     find_target,
 )
@@ -18,9 +18,14 @@ from hlotext.plan.report import describe_plan
 from hlotext.runtime.donation import donations
 from hlotext.runtime.executable import Executable, Options, Signature
 from hlotext.runtime.processors import MAX_THREADS, usable_threads
+from hlotext.target import Target
 
 
 class CpuBackend:
+    def target(self, options: Options) -> Target:
+        threads = min(options.threads or usable_threads(), MAX_THREADS)
+        return dataclasses.replace(find_target(options.cpu), threads=threads)
+
     def compile(self, module: Module, options: Options) -> Executable:
         check_runs_here(find_target(options.cpu))
         return CpuExecutable(Signature.of(module), cpu_program(module, options), options)
@@ -38,11 +43,7 @@ class CpuBackend:
 
 
 def cpu_program(module: Module, options: Options, target: Target | None = None) -> Program:
-    target = target or find_target(options.cpu)
-    pipeline = Pipeline(module.clone(), "cpu", options.disable_passes)
-    pipeline.run_until_fusion()
-    if pipeline.is_enabled("fusion"):
-        pack_constant_weights(pipeline.module, target)
-    pipeline.run(["fusion", "row-fusion"])
+    target = target or CpuBackend().target(options)
+    fused = Pipeline(module.clone(), target, options.disable_passes).run_all()
     threads = min(options.threads or usable_threads(), MAX_THREADS)
-    return Program(pipeline.module, target, threads, donations(module, options), options.profile)
+    return Program(fused, target, threads, donations(module, options), options.profile)

@@ -1,14 +1,13 @@
-"""The processor that code is generated for."""
+"""The processors by name, and this machine's own."""
 
 from __future__ import annotations
 
 import functools
 import platform
 import sys
-from dataclasses import dataclass
 
-from hlotext.ir.dtypes import DType
 from hlotext.ir.errors import HloError, suggestion
+from hlotext.target import Target as Target
 
 _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe", "xsave")
@@ -25,47 +24,13 @@ _OTHER_NAMES = {
 _ARCHITECTURES = {"x86_64": "x86-64", "amd64": "x86-64", "arm64": "aarch64"}
 
 
-@dataclass(frozen=True)
-class Target:
-    architecture: str
-    cpu: str
-    features: frozenset[str]
-    absent: frozenset[str] = frozenset()
-    """What the processor's name promises, but a virtual machine hides."""
-
-    @property
-    def triple(self) -> str:
-        return f"{self.architecture.replace('-', '_')}-unknown-linux-gnu"
-
-    @property
-    def is_x86(self) -> bool:
-        return self.architecture == "x86-64"
-
-    @functools.cached_property
-    def vector_bytes(self) -> int:
-        return 64 if "avx512bw" in self.features else 32 if "avx2" in self.features else 16
-
-    @property
-    def registers(self) -> int:
-        return 16 if self.is_x86 and self.vector_bytes < 64 else 32
-
-    @property
-    def has_few_registers(self) -> bool:
-        return self.registers < 32
-
-    def masks_loads_of(self, dtype: DType) -> bool:
-        """Without the instruction, LLVM branches on every lane of a masked load."""
-        return self.vector_bytes == 64 or (self.vector_bytes == 32 and dtype.nbytes >= 4)
-
-    def lanes(self, dtype: DType) -> int:
-        return self.vector_bytes // dtype.nbytes
-
-
 def architecture_named(name: str) -> str:
     return _ARCHITECTURES.get(name.lower(), name.lower())
 
 
-def find_target(cpu: str | None = None, architecture: str | None = None) -> Target:
+def find_target(
+    cpu: str | None = None, architecture: str | None = None, system: str | None = None
+) -> Target:
     """With no name, or `native`, this machine's own processor."""
     here = architecture_named(platform.machine())
     architecture = architecture_named(architecture or here)
@@ -80,7 +45,7 @@ def find_target(cpu: str | None = None, architecture: str | None = None) -> Targ
     if name not in choices:
         hint = suggestion(name, choices) or f"; the choices are {', '.join(choices)} and native"
         raise HloError(f"there is no {architecture} cpu {name!r}{hint}")
-    return Target(architecture, name, frozenset(choices[name]))
+    return Target(architecture, name, frozenset(choices[name]), system=system or _host_system())
 
 
 @functools.cache
@@ -90,11 +55,19 @@ def host_target() -> Target:
     features = llvm.get_host_cpu_features()
     present = frozenset(name for name, is_there in features.items() if is_there)
     here = architecture_named(platform.machine())
-    return Target(here, llvm.get_host_cpu_name(), present, frozenset(features) - present)
+    return Target(
+        here, llvm.get_host_cpu_name(), present, frozenset(features) - present, _host_system()
+    )
+
+
+def _host_system() -> str:
+    return "macos" if sys.platform == "darwin" else "linux"
 
 
 def check_runs_here(target: Target) -> None:
     if sys.platform != "linux":
         raise HloError("the cpu device needs Linux; use --device=interpreter here")
     if missing := target.features - host_target().features:
-        raise HloError(f"this machine lacks {', '.join(sorted(missing))}, which {target.cpu} uses")
+        raise HloError(
+            f"this machine lacks {', '.join(sorted(missing))}, which {target.processor} uses"
+        )

@@ -11,11 +11,12 @@ from hlotext.ir.module import Module
 from hlotext.passes.fusion.nests import NestFusion
 from hlotext.passes.fusion.rows import RowFusion
 from hlotext.passes.queries import control_computations
+from hlotext.target import Target
 
 
-def fuse_loops(module: Module, device: str) -> bool:
-    return sum(NestFusion(c, device).apply() for c in control_computations(module)) > 0
+def fuse_loops(module: Module, target: Target) -> bool:
+    return sum(NestFusion(c, target).apply() for c in control_computations(module)) > 0
 
 
-def fuse_rows(module: Module, device: str) -> bool:
-    return sum(RowFusion(c, device).apply() for c in control_computations(module)) > 0
+def fuse_rows(module: Module, target: Target) -> bool:
+    return sum(RowFusion(c, target).apply() for c in control_computations(module)) > 0

@@ -6,7 +6,9 @@ read it, so the choice sees every user at once.
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,6 +18,7 @@ from hlotext.ir.ops.elementwise import Transcendental
 from hlotext.ir.shapes import Shape
 from hlotext.passes.fusion import roles
 from hlotext.passes.queries import ELEMENTWISE
+from hlotext.target import Target
 
 MAX_KERNEL_SIZE = 600
 """Instructions. Past this, registers spill and LLVM slows down."""
@@ -26,6 +29,8 @@ _MAX_INLINE_PARTS = 4
 _COSTLY_OPS = (Transcendental, ops.Power, ops.Divide, ops.Remainder, ops.Atan2, ops.Gather)
 _MOST_SEARCHED = 100
 _MANY_UPDATES = 4096
+_MAX_DIVISIONS = 256
+"""In one index. Each reshape between transposes multiplies them, and the time to compile too."""
 _WHOLE_ARRAY = roles.UPDATING | {ops.Sort}
 _SAME_INDEX = ELEMENTWISE | {ops.Reshape, ops.BitcastConvert}
 
@@ -45,8 +50,8 @@ class Cone(NamedTuple):
 
 
 class Anchors:
-    def __init__(self, computation: Computation, device: str) -> None:
-        self._is_gpu = device == "gpu"
+    def __init__(self, computation: Computation, target: Target) -> None:
+        self._target = target
         self.reasons: dict[Instruction, str] = {}
         """Each anchor, with the reason why it is one."""
         self.inlined: set[Instruction] = set()
@@ -57,6 +62,7 @@ class Anchors:
         self.sizes: dict[Instruction, int] = {}
         self._accesses: dict[Instruction, set[Access]] = {}
         self._paths: dict[tuple[int, Instruction, int], int] = {}
+        self._divisions: dict[Instruction, int] = {}
         self._kernel_ops = set(filter(roles.is_kernel_op, computation.instructions))
         self._cones = self._find_cones(computation)
         self._position = {i: n for n, i in enumerate(computation.instructions)}
@@ -107,7 +113,7 @@ class Anchors:
 
     def _scalar_operands(self, update: Instruction) -> list[Instruction]:
         """What costs too much for the one thread and one lane that scatter single elements."""
-        if self._is_gpu or not isinstance(update.op, ops.Scatter):
+        if self._target.warp or not isinstance(update.op, ops.Scatter):
             return []
         values = update.operands[-1]
         window = math.prod(values.dims[axis] for axis in update.op.update_window_dims)
@@ -166,6 +172,8 @@ class Anchors:
         is_free = kind in (ops.Broadcast, ops.Iota, ops.Reshape)
         if not is_free and any(self.sizes[a.anchor] >= MAX_KERNEL_SIZE for a in accesses):
             return f"a kernel holds at most {MAX_KERNEL_SIZE} instructions"
+        if not is_free and self._divisions.get(i, 1) > _MAX_DIVISIONS:
+            return "its users reshape it so often that their indices would grow too long"
         if kind in roles.MOVEMENT:
             return None
         is_repeated = any(access.is_repeated for access in accesses)
@@ -191,7 +199,9 @@ class Anchors:
 
     def _pass_on(self, i: Instruction, accesses: set[Access], is_anchor: bool) -> None:
         whole = len(i.operands) if self._needs_whole_operands(i) else roles.updated_operands(i)
+        divisions = 1 if is_anchor else self._divisions.get(i, 1) * _digits_needed(i)
         for number, x in enumerate(i.operands):
+            self._divisions[x] = max(self._divisions.get(x, 1), divisions)
             seen = accesses
             keeps_index = type(i.op) in _SAME_INDEX and x.array.size == i.array.size
             keeps_index |= (
@@ -212,7 +222,7 @@ class Anchors:
                 self._accesses[x] = set(seen)
 
     def _needs_whole_operands(self, i: Instruction) -> bool:
-        return isinstance(i.op, ops.Sort) or (self._is_gpu and roles.is_matrix_product(i))
+        return isinstance(i.op, ops.Sort) or roles.is_library_call(i, self._target)
 
     def _path(self, before: int, i: Instruction, number: int) -> int:
         return self._paths.setdefault((before, i, number), len(self._paths) + 1)
@@ -226,6 +236,14 @@ def _viewed(x: Instruction) -> Instruction:
     while isinstance(x.op, ops.Reshape):
         x = x.operands[0]
     return x
+
+
+def _digits_needed(i: Instruction) -> int:
+    """The operand's axes that a reshape's index must be divided into."""
+    if not isinstance(i.op, ops.Reshape):
+        return 1
+    old, new = ({*itertools.accumulate(x.dims, operator.mul)} for x in (i.operands[0], i))
+    return 1 + len(old - new - {1})
 
 
 def _own_cost(i: Instruction) -> int:

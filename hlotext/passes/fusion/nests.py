@@ -14,6 +14,7 @@ from hlotext.ir.shapes import Shape
 from hlotext.passes.fusion import roles
 from hlotext.passes.fusion.anchors import MAX_KERNEL_SIZE, Anchors
 from hlotext.passes.fusion.graph import Graph, Group
+from hlotext.target import Target
 
 _MAX_STREAMS = 32
 """Arrays that one loop reads or writes."""
@@ -34,10 +35,9 @@ class Loops(NamedTuple):
 
 
 class NestFusion(Graph[Loops]):
-    def __init__(self, computation: Computation, device: str) -> None:
+    def __init__(self, computation: Computation, target: Target) -> None:
         super().__init__(computation)
-        self.anchors = anchors = Anchors(computation, device)
-        self._is_gpu = device == "gpu"
+        self.anchors = anchors = Anchors(computation, target)
         for i in computation.instructions:
             if i in anchors.reasons:
                 reads = anchors.reads[i]
@@ -49,7 +49,7 @@ class NestFusion(Graph[Loops]):
         op = anchor.op
         if not isinstance(anchor.shape, Shape) or isinstance(op, _ALONE):
             return None
-        if self._is_gpu and self.anchors.whole_operands(anchor):
+        if self.anchors.whole_operands(anchor):
             return None
         points, pattern = None, anchor if roles.has_own_loop(anchor) else None
         found: object = pattern

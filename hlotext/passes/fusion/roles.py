@@ -10,6 +10,7 @@ from hlotext.ir.module import Instruction
 from hlotext.ir.shapes import Shape
 from hlotext.passes.queries import ELEMENTWISE, constant_array, is_elementwise, other_axes
 from hlotext.passes.vectorise import can_vectorise
+from hlotext.target import Target
 
 MOVEMENT = frozenset(
     {ops.Broadcast, ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse, ops.DynamicSlice, ops.Iota}
@@ -78,6 +79,10 @@ def is_matrix_product(instruction: Instruction) -> bool:
         return False
     batch, m, n, k = dot_sizes(instruction)
     return min(m, n, k) > _SKINNY and batch * m * n * k >= _LIBRARY_DOT_SIZE
+
+
+def is_library_call(instruction: Instruction, target: Target) -> bool:
+    return "cublas" in target.libraries and is_matrix_product(instruction)
 
 
 def rows_annotation(rows: tuple[int, ...]) -> dict[str, str]:

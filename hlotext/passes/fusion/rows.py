@@ -12,6 +12,7 @@ from hlotext.ir.patterns import accumulation_type, simple_reducer
 from hlotext.passes.fusion import roles
 from hlotext.passes.fusion.graph import Graph, Group
 from hlotext.passes.fusion.row_locality import leading_reduced, shares_of_inputs, shares_of_operand
+from hlotext.target import Target
 
 _MAX_NESTS = 16
 _MIN_ROWS = 8
@@ -20,7 +21,6 @@ _SMALL_OPERAND_BYTES = 64 << 10
 _OPERAND_BYTES_PER_ROW = 4 << 10
 _CACHED_OPERAND_BYTES = 512 << 10
 _MAX_OPERAND_BYTES = 4 << 20
-_MAX_ROW_BYTES = {"cpu": 256 << 10, "gpu": 40 << 10}
 _MAX_COLUMN_BYTES = 64 << 10
 _SMALL = 2048
 """Elements. A GPU runs nests up to this size in one block, because a launch costs more."""
@@ -52,9 +52,9 @@ def _most_operand_bytes(m: int, n: int, k: int) -> int:
 
 
 class RowFusion(Graph[Rows]):
-    def __init__(self, computation: Computation, device: str) -> None:
+    def __init__(self, computation: Computation, target: Target) -> None:
         super().__init__(computation)
-        self._device = device
+        self._target = target
         self._shares: dict[Instruction, dict[Instruction, int]] = {}
         self._totals: set[Instruction] = set()
         """Values that are complete only after the last row."""
@@ -103,14 +103,12 @@ class RowFusion(Graph[Rows]):
         is_small = rows.is_small and all(y.array.size <= 4 * _SMALL for y in hero.operands)
         rows = rows._replace(count=shares_of_operand(hero, 0), is_small=is_small)
         if isinstance(op, ops.Reduce) and leading_reduced(hero) > 1:
-            is_bounded = hero.shape.nbytes <= _MAX_COLUMN_BYTES and self._device == "cpu"
+            is_bounded = hero.shape.nbytes <= _MAX_COLUMN_BYTES and not self._target.warp
             splits = is_bounded and simple_reducer(op.to_apply) and not hero.dtype.is_complex
             return rows._replace(count=leading_reduced(hero) if splits else 1)
-        if isinstance(op, ops.Convolution) or (
-            self._device == "gpu" and roles.is_matrix_product(hero)
-        ):
+        if isinstance(op, ops.Convolution) or roles.is_library_call(hero, self._target):
             return None
-        if isinstance(op, ops.Dot) and self._device == "cpu":
+        if isinstance(op, ops.Dot) and not self._target.warp:
             batch, m, n, k = roles.dot_sizes(hero)
             dtype = accumulation_type(hero)
             fits = n * k * dtype.nbytes <= _most_operand_bytes(m, n, k) and dtype in (
@@ -135,7 +133,7 @@ class RowFusion(Graph[Rows]):
                         problem = f"a row of {user.name} needs all of {source.name}"
         products = a.product_rows | b.product_rows
         merged = Rows(count, a.nests + b.nests, a.nbytes + b.nbytes, products, is_small)
-        if is_small and self._device == "gpu" and merged.nbytes <= _MAX_ROW_BYTES["gpu"]:
+        if is_small and self._target.warp and merged.nbytes <= self._target.row_bytes:
             return merged
         if count < _MIN_ROWS:
             return problem or f"they share {count} rows, too few to spread over threads"
@@ -143,7 +141,7 @@ class RowFusion(Graph[Rows]):
             return "the rows that they share are not those of the matrix product"
         if products and math.gcd(*(m for _, m in products)) < _MIN_PRODUCT_ROWS:
             return "their matrix products have too few rows in common"
-        if merged.nests > _MAX_NESTS or merged.nbytes > count * _MAX_ROW_BYTES[self._device]:
+        if merged.nests > _MAX_NESTS or merged.nbytes > count * self._target.row_bytes:
             return "a row of them all would not stay in fast memory"
         return merged
 

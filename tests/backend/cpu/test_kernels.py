@@ -1,5 +1,7 @@
 """Every schedule, at sizes that span several tiles, tasks and blocks and leave ragged edges."""
 
+import itertools
+
 import pytest
 from kernel_cases import CASES, ZERO
 from support import (
@@ -8,6 +10,7 @@ from support import (
     assert_same,
     compile_for,
     entry,
+    listed,
     whole_numbers,
 )
 
@@ -22,6 +25,29 @@ def test_kernel(device, name, eager_threads):
 @pytest.mark.parametrize("name", CASES)
 def test_any_number_of_threads(name, threads):
     assert_agrees_with_interpreter(entry(CASES[name]), "cpu", threads=threads)
+
+
+@pytest.mark.parametrize("dtype", ["c64", "c128", "f32", "f64"])
+@pytest.mark.parametrize("device", ["cpu", "x86-64-v3"], indirect=True)
+def test_padding_whose_mask_is_constant(device, dtype):
+    sizes = itertools.product((1, 2, 3, 5), (0, 1, 2), (1, 3))
+    body = [
+        f"x{n} = {dtype}[2,{width}] parameter({n}) y{n} = pad(x{n}, zero), padding=0_0x{low}_{high}"
+        for n, (width, low, high) in enumerate(sizes)
+    ]
+    zero = f"zero = {dtype}[] constant({'(0, 0)' if dtype[0] == 'c' else 0})"
+    results = f"t = tuple({listed(f'y{n}' for n in range(len(body)))})"
+    assert_agrees_with_interpreter(entry("\n".join([zero, *body, results])), device)
+
+
+def test_reshapes_between_transposes_keep_their_indices_short():
+    rounds = [
+        f"t{n} = transpose(v{n}), dimensions={{1,0}} v{n + 1} = f32[6,35] reshape(t{n})"
+        for n in range(100)
+    ]
+    assert_agrees_with_interpreter(
+        entry("\n".join(["v0 = f32[6,35] parameter(0)", *rounds])), "cpu"
+    )
 
 
 B = "x = f32[<=6,3] parameter(0)\n"

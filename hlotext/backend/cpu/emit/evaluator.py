@@ -19,7 +19,6 @@ from hlotext.backend.cpu.emit.llvm import (
     vector_type,
 )
 from hlotext.backend.cpu.emit.operations import Operations
-from hlotext.backend.cpu.target import Target
 from hlotext.ir.dtypes import DType
 from hlotext.kernel.expr import (
     Apply,
@@ -33,6 +32,7 @@ from hlotext.kernel.expr import (
 )
 from hlotext.kernel.index import Atom, Axis, Division, Index
 from hlotext.kernel.program import Buffer, Role, Store
+from hlotext.target import Target
 
 MAX_SHUFFLED_STRIDE = 4
 _CACHED_BYTES = 4 << 20
@@ -218,8 +218,26 @@ class Evaluator:
             span = self._span_in_bounds(load, pointer, mask, len(places))
             return f.select(mask, f.shuffle(span, None, places[::stride]), 0)
         spread = f.shuffle(mask, None, [mask.width if n % stride else n // stride for n in places])
-        span = self._masked("load", pointer, spread, load.dtype)
+        span = self._masked_load(pointer, spread, load.dtype)
         return f.shuffle(span, None, places[::stride])
+
+    def _masked_load(self, pointer: Value, mask: Value, dtype: DType) -> Value:
+        """Below AVX-512 the instruction is named outright.
+
+        Where a mask of LLVM's own masked load turns out constant only while x86 code is selected,
+        lanes that are off get loaded all the same.
+        """
+        if "avx" not in self.target.features or self.target.vector_bytes == 64 or dtype.nbytes < 4:
+            return self._masked("load", pointer, mask, dtype)
+        f, lanes, is_double = self.f, 32 // dtype.nbytes, dtype.nbytes == 8
+        name = f"llvm.x86.avx.maskload.{'pd' if is_double else 'ps'}.256"
+        type_, parts = vector_type(lanes, "double" if is_double else "float"), []
+        for start in range(0, mask.width, lanes):
+            part = f.shuffle(mask, None, [min(start + n, mask.width) for n in range(lanes)])
+            at = f.offset(pointer, start * dtype.nbytes)
+            parts.append(f.call(type_, name, at, f.cast("sext", part, f"i{dtype.bits}")))
+        whole = f.shuffle(f.concatenate(parts), None, range(mask.width))
+        return f.cast("bitcast", whole, scalar_type(dtype))
 
     def _span_in_bounds(self, load: Load, start: Value, mask: Value, count: int) -> Value:
         """The whole span. One that crosses an end of the array is read an element at a time."""

@@ -8,7 +8,6 @@ import math
 from hlotext.backend.cpu.emit.nests import emit_nest
 from hlotext.backend.cpu.emit.ranges import Grid, Ranges
 from hlotext.backend.cpu.emit.workers import ALIGNMENT, KernelFunction, Worker
-from hlotext.backend.cpu.target import Target
 from hlotext.ir import ops
 from hlotext.ir.attributes import Dims
 from hlotext.ir.module import Instruction
@@ -23,6 +22,7 @@ from hlotext.kernel.index import Axis, Index
 from hlotext.kernel.lower import buffer_for
 from hlotext.kernel.program import Buffer, Kernel, Nest, Role, Store
 from hlotext.rounding import ceil_div
+from hlotext.target import Target
 
 _LONGEST = 1 << 16
 """The roots of unity are constants in the code, and a line should stay in the cache."""

@@ -13,12 +13,12 @@ from hlotext.backend.cpu.emit.sorts import emit_sort
 from hlotext.backend.cpu.emit.transposes import TILE
 from hlotext.backend.cpu.emit.workers import KernelFunction, Worker
 from hlotext.backend.cpu.schedule.loops import Schedule, choose_schedule
-from hlotext.backend.cpu.target import Target
 from hlotext.kernel.index import Axis
 from hlotext.kernel.partials import Partials
 from hlotext.kernel.products import Product
 from hlotext.kernel.program import Buffer, Kernel, Nest, Role, Scatter, Sort, volume
 from hlotext.rounding import ceil_div
+from hlotext.target import Target
 
 _BYTES_PER_CYCLE = 12
 _BLOCK_BYTES = 24 << 10

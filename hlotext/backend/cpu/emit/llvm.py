@@ -186,6 +186,13 @@ class Function:
         type_ = vector_type(len(lanes), a.element)
         return self.op(type_, f"shufflevector {a}, {other}, {lane_list('i32', lanes)}")
 
+    def concatenate(self, parts: Sequence[Value]) -> Value:
+        """For a power of two of equal vectors."""
+        while len(parts) > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [self.shuffle(a, b, range(2 * a.width)) for a, b in pairs]
+        return parts[0]
+
     def offset(self, base: Value, count: Int, element: str = "i8") -> Value:
         if count == 0:
             return base

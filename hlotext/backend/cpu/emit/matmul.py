@@ -16,13 +16,13 @@ from hlotext.backend.cpu.emit.nests import emit_nest
 from hlotext.backend.cpu.emit.ranges import Grid, Ranges, blocks
 from hlotext.backend.cpu.emit.workers import KernelFunction, Worker
 from hlotext.backend.cpu.schedule.tiling import Tiling
-from hlotext.backend.cpu.target import Target
 from hlotext.ir.dtypes import F32, F64, S32
 from hlotext.kernel.expr import Expr, Load, Substitution
 from hlotext.kernel.index import Axis
 from hlotext.kernel.products import Product, as_product
 from hlotext.kernel.program import Buffer, Nest, Role, Store, volume
 from hlotext.rounding import ceil_div
+from hlotext.target import Target
 
 _SHORTEST_SIDE = 4
 _SHORT_SUM = 64

@@ -15,9 +15,9 @@ from hlotext.backend.cpu.emit.llvm import (
     scalar_type,
     vector_type,
 )
-from hlotext.backend.cpu.target import Target
 from hlotext.ir.dtypes import F32, DType
 from hlotext.rounding import ceil_div
+from hlotext.target import Target
 
 _PANEL_ROW_BYTES = 256
 _UNROLLED_STEPS = 2
@@ -32,14 +32,9 @@ def widest_panel(dtype: DType) -> int:
     return _PANEL_ROW_BYTES // dtype.nbytes
 
 
-def pass_width(dtype: DType, target: Target) -> int:
-    """The most columns whose sums are in registers at one time."""
-    return target.registers // 8 * target.lanes(dtype)
-
-
 def pass_height(dtype: DType, width: int, target: Target) -> int:
     """The rows of sums that fit the registers, for a panel of this width."""
-    vectors = min(width, pass_width(dtype, target)) // target.lanes(dtype)
+    vectors = min(width, target.micro_tile_width(dtype)) // target.lanes(dtype)
     return min(target.registers * 3 // 4 // vectors, 8)
 
 
@@ -65,7 +60,7 @@ class Micro(NamedTuple):
 
 
 def commonest_micros(target: Target) -> list[Micro]:
-    widths = {pass_width(F32, target), widest_panel(F32)}
+    widths = {target.micro_tile_width(F32), widest_panel(F32)}
     step = 1 if target.has_few_registers else None
     return [Micro(F32, pass_height(F32, x, target), x, left_step=step) for x in sorted(widths)]
 
@@ -89,7 +84,7 @@ class _MicroWriter:
     def __init__(self, f: Function, micro: Micro, target: Target) -> None:
         self._f, self._micro, self._lanes = f, micro, target.lanes(micro.dtype)
         self._given = {x.ref.removeprefix("%"): x for x in f.parameters}
-        self._span = min(micro.width, pass_width(micro.dtype, target))
+        self._span = min(micro.width, target.micro_tile_width(micro.dtype))
         self._element = scalar_type(micro.dtype)
         self._vector = vector_type(self._lanes, self._element)
 

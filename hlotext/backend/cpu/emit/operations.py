@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from hlotext.backend.cpu.emit import llvm
 from hlotext.backend.cpu.emit.llvm import Function, Unit, Value, constant, scalar_type
 from hlotext.backend.cpu.emit.vector_math import EXPANSIONS, LARGEST_ANGLE
-from hlotext.backend.cpu.target import Target
 from hlotext.ir.dtypes import F32, U16, U32, DType
 from hlotext.kernel.expr import MATH, Apply, Const, Expr, Variable, is_op, walk
+from hlotext.target import Target
 
 _FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
 _FLOAT_INTRINSICS = {
@@ -173,10 +173,7 @@ class Operations:
         for start in range(0, args[0].width, lanes):
             x, n = (f.shuffle(arg, None, range(start, start + lanes)) for arg in args)
             parts.append(f.call(x.type, name, x, n, x, f"i{lanes} -1", "i32 4"))
-        while len(parts) > 1:
-            pairs = zip(parts[::2], parts[1::2], strict=True)
-            parts = [f.shuffle(a, b, range(2 * a.width)) for a, b in pairs]
-        return parts[0]
+        return f.concatenate(parts)
 
     def _expand(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
         variables, nodes = _expansion(op, dtype, len(args))

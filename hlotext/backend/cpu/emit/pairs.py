@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from hlotext.backend.cpu.target import Target
 from hlotext.ir.dtypes import F32, S8, S16, S32, U8, U16, U32, DType
 from hlotext.kernel.expr import (
     Const,
@@ -18,6 +17,7 @@ from hlotext.kernel.expr import (
 from hlotext.kernel.index import Axis, Index
 from hlotext.kernel.products import Product
 from hlotext.kernel.program import Buffer
+from hlotext.target import Target
 
 Views = dict[Buffer, Buffer]
 """Buffers of pairs, each with the buffer of halves whose memory it is."""
@@ -41,7 +41,7 @@ def _pays(dtype: DType, target: Target) -> bool:
         return target.is_x86
     # Intel's processors have the bf16 instruction too, but run it no faster than two fma.
     has_instruction = "avx512bf16" in target.features and target.vector_bytes == 64
-    return dtype is F32 and has_instruction and target.cpu.startswith("znver")
+    return dtype is F32 and has_instruction and target.processor.startswith("znver")
 
 
 def _half_bits(x: Expr) -> Expr | None:

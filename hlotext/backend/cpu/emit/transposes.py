@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from hlotext.backend.cpu.emit.llvm import Unit, parameters, vector_type
-from hlotext.backend.cpu.target import Target
 from hlotext.ir.dtypes import DType
+from hlotext.target import Target
 
 TILE = 64
 

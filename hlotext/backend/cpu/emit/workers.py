@@ -16,9 +16,9 @@ from hlotext.backend.cpu.emit.llvm import (
     scalar_type,
 )
 from hlotext.backend.cpu.runtime import pool
-from hlotext.backend.cpu.target import Target
 from hlotext.kernel.program import Buffer
 from hlotext.rounding import round_up
+from hlotext.target import Target
 
 ALIGNMENT = 64
 _PARALLEL_CYCLES = 40_000

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from hlotext.backend.cpu.emit.evaluator import MAX_SHUFFLED_STRIDE
 from hlotext.backend.cpu.emit.transposes import block_size
-from hlotext.backend.cpu.target import Target
 from hlotext.kernel.expr import MATH, Apply, Load
 from hlotext.kernel.index import Axis, Dependencies, Index
 from hlotext.kernel.program import Nest
 from hlotext.rounding import ceil_div
+from hlotext.target import Target
 
 _OP_CYCLES = 0.4
 _WEIGHTS = {**dict.fromkeys(MATH, 20), "div": 6, "sqrt": 8, "rem": 20}

@@ -5,17 +5,16 @@ from __future__ import annotations
 from hlotext.backend.cpu.emit.micro_kernel import (
     Micro,
     pass_height,
-    pass_width,
     widest_panel,
 )
 from hlotext.backend.cpu.emit.pairs import in_pairs
 from hlotext.backend.cpu.emit.ranges import Grid, balanced
-from hlotext.backend.cpu.target import Target
 from hlotext.kernel.expr import Load, walk
 from hlotext.kernel.index import Axis
 from hlotext.kernel.products import Product
 from hlotext.kernel.program import volume
 from hlotext.rounding import ceil_div, round_up
+from hlotext.target import Target
 
 _PANEL_BYTES = 256 << 10
 _PATCH_BYTES = 160 << 10
@@ -45,7 +44,7 @@ class Tiling:
         )
         if rows is None and len(product.rows) > 1 and product.rows[-1].extent < _TILE_ROWS:
             self.left_strides = None
-        self._span, self._unrolls = pass_width(self.dtype, target), target.has_few_registers
+        self._span, self._unrolls = target.micro_tile_width(self.dtype), target.has_few_registers
         widest = self._span if rows else self._widest()
         self.panels = Grid.of_volume(
             product.columns, widest, self._span if widest > self._span else lanes

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from hlotext.backend.cpu.emit.micro_kernel import pass_width
-from hlotext.backend.cpu.target import Target
 from hlotext.ir import ops
 from hlotext.ir.dtypes import F32, F64
 from hlotext.ir.module import Instruction, Module
 from hlotext.passes.dce import eliminate_dead_code
 from hlotext.passes.queries import constant_array, inverse, other_axes
 from hlotext.passes.rewriter import Rewriter, RuleSet
+from hlotext.target import Target
 
-_LEAST_BYTES = 16 << 10
 
-
-def pack_constant_weights(module: Module, target: Target) -> None:
+def pack_constant_weights(module: Module, target: Target) -> bool:
+    if "cublas" in target.libraries:
+        return False
     rules, packed = RuleSet(), dict[tuple[object, ...], Instruction]()
 
     @rules.on(ops.Dot, ops.Convolution)
@@ -27,11 +26,11 @@ def pack_constant_weights(module: Module, target: Target) -> None:
         if (
             array is None
             or axes is None
-            or array.nbytes < _LEAST_BYTES
+            or array.nbytes < target.l1_bytes // 2  # It stays in the cache in any order.
             or weights.dtype not in (F32, F64)
         ):
             return None
-        width, (column, summed) = pass_width(weights.dtype, target), axes
+        width, (column, summed) = target.micro_tile_width(weights.dtype), axes
         if array.shape[column] % width:
             return None
         if (weights, axes) not in packed:
@@ -43,8 +42,9 @@ def pack_constant_weights(module: Module, target: Target) -> None:
         unpacked = b.reshape(columns_last, [array.shape[axis] for axis in (*summed, column)])
         return b.emit(op, root.shape, x, b.transpose(unpacked, inverse((*summed, column))))
 
-    if rules(module):
+    if changed := rules(module):
         eliminate_dead_code(module)
+    return changed
 
 
 def _axes(op: ops.Op, rank: int) -> tuple[int, tuple[int, ...]] | None:

@@ -1,0 +1,108 @@
+"""What code is made for. Passes and schedules ask this value, and never a device's name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+
+class Element(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Target:
+    architecture: str
+    """x86-64, aarch64 or nvptx64."""
+    processor: str
+    """As LLVM or NVRTC names it."""
+    features: frozenset[str]
+    """The instructions, such as avx2 or mma."""
+    absent: frozenset[str] = frozenset()
+    """What the processor's name promises, but a virtual machine hides."""
+    system: str = "linux"
+    """Or macos."""
+    libraries: frozenset[str] = frozenset()
+    """Those that take the place of generated kernels, such as cublas."""
+    threads: int = 1
+    """The tasks that run at one time: a processor's threads, or a card's multiprocessors."""
+    warp: int = 0
+    """On a GPU the threads that run in step. A processor has vectors instead."""
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+    l3_bytes: int = 12 << 20
+    """The smallest in common use, so that a schedule suits every processor of its level."""
+    shared_bytes: int = 0
+    """On a GPU the most shared memory of one block."""
+    fork_cycles: int = 40_000
+    """Less work than this is done sooner than other threads would join in."""
+    strict: bool = False
+    """Whether every op rounds its own result: no fused multiply-add, no rescaled sum."""
+
+    @property
+    def triple(self) -> str:
+        if self.system == "macos":
+            # Apple's first system for its own processors.
+            return f"{'x86_64' if self.is_x86 else 'arm64'}-apple-macosx11.0"
+        return f"{self.architecture.replace('-', '_')}-unknown-linux-gnu"
+
+    @property
+    def cpu(self) -> str:
+        return self.processor
+
+    @property
+    def is_x86(self) -> bool:
+        return self.architecture == "x86-64"
+
+    @property
+    def capability(self) -> int:
+        """A card's compute capability, such as 90."""
+        return int(self.processor.removeprefix("sm_"))
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if "avx512bw" in self.features else 32 if "avx2" in self.features else 16
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.is_x86 and self.vector_bytes < 64 else 32
+
+    @property
+    def has_few_registers(self) -> bool:
+        return self.registers < 32
+
+    @property
+    def row_bytes(self) -> int:
+        """The fast memory for one row's values, as they pass between the stages of a kernel.
+
+        Any card gives a block 48 KiB, and some of that is for combining partial results.
+        """
+        return 40 << 10 if self.warp else self.l2_bytes // 2
+
+    def masks_loads_of(self, dtype: Element) -> bool:
+        """Without the instruction, LLVM branches on every lane of a masked load."""
+        return self.vector_bytes == 64 or (self.vector_bytes == 32 and dtype.nbytes >= 4)
+
+    def lanes(self, dtype: Element) -> int:
+        return self.vector_bytes // dtype.nbytes
+
+    def micro_tile_width(self, dtype: Element) -> int:
+        """The columns of a matrix product whose sums, for six rows, fill 3/4 of the registers."""
+        return self.registers // 8 * self.lanes(dtype)
+
+
+def gpu_target(
+    capability: int = 90, multiprocessors: int = 132, shared_bytes: int = 227 << 10
+) -> Target:
+    """The defaults are an H100's. Work that is cut to fill it also fills any smaller card."""
+    has_tensor_cores = capability >= 80
+    return Target(
+        "nvptx64",
+        f"sm_{capability}",
+        frozenset(["mma"] * has_tensor_cores),
+        libraries=frozenset(["cublas", "cublasLt"] + ["cublas-bf16"] * has_tensor_cores),
+        threads=multiprocessors,
+        warp=32,
+        shared_bytes=shared_bytes,
+    )
