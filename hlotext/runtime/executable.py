@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from hlotext.ir.errors import HloError
 from hlotext.ir.module import Module
 from hlotext.ir.shapes import AnyShape, Shape, data_leaves
 from hlotext.runtime.arguments import argument_leaves, to_array
+from hlotext.runtime.processors import MAX_THREADS
 
 if TYPE_CHECKING:
     from hlotext.backend.collectives.world import World
@@ -36,6 +38,19 @@ class Options:
     """Whether gpu-sim looks for races and overruns."""
     world: World | None = field(default=None, compare=False, repr=False)
     """The devices that collectives talk to; None for one. It never changes generated code."""
+    callbacks: Sequence[Callable[..., Any]] = field(default=(), compare=False, repr=False)
+    """The functions that JAX's Python callbacks name by their index."""
+
+    def __post_init__(self) -> None:
+        if self.threads is None:
+            return
+        if not isinstance(self.threads, numbers.Integral):
+            raise HloError(f"the number of threads must be a whole number, but is {self.threads!r}")
+        if self.threads < 1:
+            raise HloError(f"the number of threads must be at least 1, but is {self.threads}")
+        if self.threads > MAX_THREADS:
+            message = f"the number of threads must be at most {MAX_THREADS}"
+            raise HloError(f"{message}, but is {self.threads}")
 
 
 class Signature:

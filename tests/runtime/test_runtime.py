@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import ctypes
+import gc
 import mmap
 import os
 import pickle
@@ -180,6 +181,50 @@ if not os.fork():
     os._exit(int((run(x) != 90000).any()))
 raise SystemExit(os.wait()[1])"""
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60, cwd=ROOT)
+
+
+def test_a_child_that_is_forked_during_a_compile_can_compile():
+    script = """
+import gc, os, signal, threading, time, hlotext
+small, large = (hlotext.parse("sine(" * n + "f32[64] x" + ")" * n) for n in (1, 30))
+hlotext.compile(small)
+def compile_for_ever():
+    while True:
+        hlotext.compile(large)
+threading.Thread(target=compile_for_ever, daemon=True).start()
+for _ in range(4):
+    time.sleep(0.03)
+    if not os.fork():
+        signal.alarm(20)
+        hlotext.compile(small)
+        os._exit(not gc.isenabled())
+    if os.wait()[1]:
+        os._exit(1)
+os._exit(0)"""
+    env = os.environ | {"HLOTEXT_CACHE_DIR": os.devnull}
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120, cwd=ROOT, env=env)
+
+
+class MallocInfo(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_size_t * 7), ("used", ctypes.c_size_t * 3))
+
+
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc")
+def test_compiles_leave_no_memory_behind():
+    info, module, used = ctypes.CDLL(None).mallinfo2, entry(NEGATE), []
+    info.restype = MallocInfo
+    for _ in range(2):
+        for _ in range(128):
+            hlotext.compile(module)
+        gc.collect()
+        used.append(info().used[0])
+    assert used[1] - used[0] < 128 * 2000
+
+
+@pytest.mark.parametrize("threads", [0, 257, 1.5])
+def test_a_number_of_threads_outside_the_limits(device, threads):
+    with pytest.raises(hlotext.HloError, match="the number of threads must be"):
+        run(NEGATE, device, X, threads=threads)
 
 
 @pytest.mark.parametrize("device", ["cpu", "interpreter", "gpu-sim"], indirect=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import threading
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +16,17 @@ from hlotext import cache
 from hlotext.backend.cpu.target import Target, host_target
 
 _LIBRARY_NUMBERS = itertools.count()
-_ONE_AT_A_TIME = threading.RLock()
+_LIBRARIES_PER_JIT = 32
+"""A JIT keeps 9 kB of each library until it dies itself, and a new one takes a millisecond."""
+
+_ONE_AT_A_TIME = llvm.ffi.lib._lock._lock
+"""llvmlite's own, around each call into LLVM."""
+
+
+def _forget_other_threads() -> None:
+    """A fork waits for compiles, but another thread may have been freeing a library."""
+    _ONE_AT_A_TIME._at_fork_reinit()
+    _jit.cache_clear()
 
 
 def _new_machine(target: Target) -> Any:
@@ -37,6 +47,8 @@ def _prepared(text: str, target: Target) -> Any:
     machine, module = _machine(target), llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
+    if " alloca " not in text and "alwaysinline" not in text:
+        return module  # llvmlite loses 1.5 kB with each pass builder, and none can be used twice.
     passes = llvm.create_new_module_pass_manager()
     if "alwaysinline" in text:
         passes.add_always_inliner_pass()
@@ -76,9 +88,10 @@ def assembly(text: str, target: Target) -> str:
         return str(_machine(target).emit_assembly(_prepared(text, target)))
 
 
-@functools.cache
-def _jit() -> Any:
-    return llvm.create_lljit_compiler(_new_machine(host_target()))
+@functools.lru_cache(1)
+def _jit(generation: int) -> Any:
+    """It lives for as long as any of its libraries."""
+    return llvm.create_lljit_compiler(_machine(host_target()))
 
 
 def link(code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> Any:
@@ -89,4 +102,8 @@ def link(code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> Any
     for name, address in imports.items():
         builder.import_symbol(name, address)
     with _ONE_AT_A_TIME:
-        return builder.link(_jit(), f"hlotext{next(_LIBRARY_NUMBERS)}")
+        number = next(_LIBRARY_NUMBERS)
+        return builder.link(_jit(number // _LIBRARIES_PER_JIT), f"hlotext{number}")
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
