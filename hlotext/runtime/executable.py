@@ -18,6 +18,7 @@ from hlotext.runtime.processors import MAX_THREADS
 if TYPE_CHECKING:
     from hlotext.backend.collectives.world import World
     from hlotext.runtime.timing import Event
+    from hlotext.target import Target
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Options:
     """Whether a GPU replays launches as CUDA graphs."""
     check_kernels: bool = False
     """Whether gpu-sim looks for races and overruns."""
+    strict: bool = False
+    """Whether every op rounds its own result."""
+    target: Target | None = None
+    """In place of the backend's own."""
     world: World | None = field(default=None, compare=False, repr=False)
     """The devices that collectives talk to; None for one. It never changes generated code."""
     callbacks: Sequence[Callable[..., Any]] = field(default=(), compare=False, repr=False)

@@ -18,7 +18,7 @@ def c_header(
     macro = prefix.upper()
     results = [(f"out{number}", shape) for number, shape in enumerate(signature.results)]
     lines = [
-        f"/* Built by hlotext for {target.architecture} Linux, cpu {target.cpu},",
+        f"/* Built by hlotext for {target.architecture} Linux, cpu {target.processor},",
         f" * with up to {threads} thread(s). Link with -lm -pthread.",
         " * Arrays are dense, row-major and aligned for their element type.",
         " * An element narrower than a byte, a pred too, lies in the low bits of one byte. */",

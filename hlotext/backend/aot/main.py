@@ -216,7 +216,7 @@ class MainWriter:
             results,
             f.call("ptr", "allocate", self._program.plan.temp_bytes),
         )
-        cpu = self._program.target.cpu
+        cpu = self._program.target.processor
         self._fail_if(
             f,
             f.compare("ne", status, 0),

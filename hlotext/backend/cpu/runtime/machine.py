@@ -35,7 +35,7 @@ def _new_machine(target: Target) -> Any:
     features = [f"+{name}" for name in sorted(target.features)]
     features += [f"-{name}" for name in sorted(target.absent)]
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=",".join(features), opt=2, reloc="pic", codemodel="small"
+        cpu=target.processor, features=",".join(features), opt=2, reloc="pic", codemodel="small"
     )
 
 
@@ -80,7 +80,9 @@ def object_code(text: str, target: Target) -> bytes:
 
 
 def identity_of(target: Target) -> str:
-    return " ".join([llvmlite.__version__, target.triple, target.cpu, *sorted(target.features)])
+    return " ".join(
+        [llvmlite.__version__, target.triple, target.processor, *sorted(target.features)]
+    )
 
 
 def assembly(text: str, target: Target) -> str:
