@@ -271,6 +271,10 @@ class Parser:
 
     def _read_op(self, kind: type[ops.Op], attributes: list[Token], at: Span) -> ops.Op:
         given = self._by_key(attributes, [*kind.fields, *_OTHER_KEYS.get(kind, ())], kind.opcode)
+        if kind is ops.Compare and "order" in given:
+            order = given.pop("order")
+            if order.value[1] == "TOTAL":
+                return self._read_op(kind, [*given.values()], at).replace(type="TOTALORDER")
         values = {
             name: self._value(given[name], form_name(field.type))
             for name, field in kind.fields.items()
@@ -365,6 +369,7 @@ _BRANCH_KEYS = ("true_computation", "false_computation")
 _ASYNC_KEYS = ("calls", "async_execution_thread")
 """Older dumps repeat these from the start instruction."""
 _OTHER_KEYS: dict[type[ops.Op], tuple[str, ...]] = {
+    ops.Compare: ("order",),
     ops.Conditional: _BRANCH_KEYS,
     ops.AsyncUpdate: _ASYNC_KEYS,
     ops.AsyncDone: _ASYNC_KEYS,

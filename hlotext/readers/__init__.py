@@ -1,0 +1,1 @@
+"""Modules from whatever people hold."""
