@@ -71,8 +71,6 @@ def stage_text(module: Module, device: str, name: str, options: Options) -> str:
 
 
 def prepared(module: Module, device: str, options: Options) -> Module:
-    if options.threads is not None and options.threads < 1:
-        raise HloError(f"the number of threads must be at least 1, but is {options.threads}")
     check_runnable(module)
     if collectives := _collectives(module):
         from hlotext.backend.collectives.operations import check_collective

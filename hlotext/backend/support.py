@@ -8,21 +8,28 @@ from hlotext.ir import dtypes, ops
 from hlotext.ir.attributes import Literal
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction, Module, callees_first
+from hlotext.ir.placement import repacks
 from hlotext.ir.shapes import UNBOUNDED
 from hlotext.libraries.custom_calls import custom_call_problem
 
 NEEDS_HOST_QUEUE = (ops.Infeed, ops.Outfeed, ops.Send, ops.SendDone, ops.Recv, ops.RecvDone)
 _MOST_LISTED = 20
+"""Instructions for one reason: a few lines of the message."""
 _SUSPECTS = {ops.Constant, ops.CustomCall, ops.Bitcast, ops.CollectivePermute, *NEEDS_HOST_QUEUE}
 _SUSPECTS.add(ops.CollectivePermuteStart)
 
 
-def check_runnable(module: Module) -> None:
+def problems(module: Module) -> dict[str, list[Instruction]]:
+    """Each reason why the module cannot run, with the instructions that it holds for."""
     found: dict[str, list[Instruction]] = {}
     for instruction in _reached(module):
         if problem := _problem(instruction):
             found.setdefault(problem, []).append(instruction)
-    if not found:
+    return found
+
+
+def check_runnable(module: Module) -> None:
+    if not (found := problems(module)):
         return
     (first, places), *others = found.items()
     if not others and len(places) == 1:
@@ -70,9 +77,6 @@ def _problem(instruction: Instruction) -> str | None:
         return f"{op.opcode} needs a queue to a host program or to another device"
     if isinstance(op, ops.Permute) and op.slice_sizes is not None:
         return "the in-place form of collective-permute is not supported"
-    if (
-        isinstance(op, ops.Bitcast)
-        and instruction.shape.nbytes != instruction.operands[0].shape.nbytes
-    ):
+    if isinstance(op, ops.Bitcast) and repacks(instruction.operands[0].array, instruction.array):
         return "a bitcast of packed sub-byte elements to another width is not supported"
     return None

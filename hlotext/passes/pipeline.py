@@ -196,6 +196,9 @@ class Pipeline:
 
     def run_all(self) -> Module:
         self.run_until_fusion()
+        return self.run_fusion()
+
+    def run_fusion(self) -> Module:
         self.run(["fusion", "row-fusion", "unique-names"])
         return self.module
 

@@ -14,6 +14,7 @@ from hlotext.syntax.header import Alias
 
 _LARGE_COPY = 4096
 _LEAST_ROUNDS = 4
+"""Below these, the copies cost less than compiling a loop's body twice."""
 
 
 def make_plan(
@@ -22,9 +23,12 @@ def make_plan(
     is_on_host: Callable[[Instruction], bool],
     alignment: int,
     donated: Sequence[Alias] = (),
+    host_scratch: Callable[[Instruction], int] = lambda _: 0,
 ) -> Plan:
     def build(doubled: set[Instruction]) -> Plan:
-        plan = PlanBuilder(routine_for, is_on_host, doubled).build(module.entry, donated)
+        plan = PlanBuilder(routine_for, is_on_host, host_scratch, doubled).build(
+            module.entry, donated
+        )
         coalesce(plan)
         return plan
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from hlotext.plan.steps import Place, Space, Storage, Stored
 from hlotext.rounding import round_up
 
-_SMALLEST_LODGER = 4096
+_LEAST_TEMPORARY_BYTES = 4096
 """Less than this is not worth searching the results for."""
-_SMALLEST_HOST = 128 << 10
+_LEAST_RESULT_BYTES = 128 << 10
 """A smaller result may not start on a cache line."""
 
 
@@ -30,17 +30,17 @@ def allocate(arrays: Sequence[Stored], alignment: int) -> int:
         life
         for life in lives
         if life.storage.place and life.storage.place.space is Space.RESULT
-        if life.nbytes >= _SMALLEST_HOST
+        if life.nbytes >= _LEAST_RESULT_BYTES
     ]
     temporaries = [life for life in lives if life.storage.place is None]
     neighbours, total = _neighbours(temporaries), 0
     for life in sorted(temporaries, key=lambda life: -life.nbytes):
         taken = [(x.storage.place, x.nbytes) for x in neighbours[life.storage] if x.storage.place]
-        hosts = results if life.nbytes >= _SMALLEST_LODGER else []
-        for host in hosts:
-            if host.first > life.last and host.nbytes >= life.nbytes and host.storage.place:
-                place = _lowest_gap(host.storage.place, life.nbytes, taken, alignment)
-                if place.offset + life.nbytes <= host.nbytes:
+        candidates = results if life.nbytes >= _LEAST_TEMPORARY_BYTES else []
+        for result in candidates:
+            if result.first > life.last and result.nbytes >= life.nbytes and result.storage.place:
+                place = _lowest_gap(result.storage.place, life.nbytes, taken, alignment)
+                if place.offset + life.nbytes <= result.nbytes:
                     break
         else:
             place = _lowest_gap(Place(Space.ARENA), life.nbytes, taken, alignment)

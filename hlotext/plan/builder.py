@@ -49,10 +49,11 @@ class PlanBuilder:
         self,
         routine_for: Callable[[Instruction], Routine],
         is_on_host: Callable[[Instruction], bool],
+        host_scratch: Callable[[Instruction], int],
         doubled: Container[Instruction],
     ) -> None:
         """`doubled` are counted loops that take two rounds at a time."""
-        self._doubled = doubled
+        self._doubled, self._host_scratch = doubled, host_scratch
         self._routine_for, self._is_on_host = routine_for, is_on_host
         self._plan = Plan([], [], [])
         self._steps: list[Step] = self._plan.steps
@@ -136,7 +137,9 @@ class PlanBuilder:
         if self._is_on_host(i):
             outputs = [self._new(i.name, leaf.nbytes) for leaf in data_leaves(i.shape)]
             inputs = _flat(tuple(operands))
-            self._step(HostCall(i, inputs, outputs), inputs)
+            self._step(
+                HostCall(i, inputs, outputs, self._scratch(i, self._host_scratch(i))), inputs
+            )
         elif not i.shape.nbytes:
             outputs = [self._new(i.name, 0) for _ in data_leaves(i.shape)]
         else:
@@ -163,15 +166,14 @@ class PlanBuilder:
             outputs.append(updated.get(number) or self._new(i.name, leaf.nbytes))
             if number not in updated:
                 outputs[-1].may_replace = list(_shareable(routine, number, leaf.nbytes, inputs))
-        scratch = (
-            self._new(f"scratch of {i.name}", routine.scratch_bytes)
-            if routine.scratch_bytes
-            else None
-        )
+        scratch = self._scratch(i, routine.scratch_bytes)
         for array in updated.values():
             array.end = self._now + 1
         self._step(Run(i, routine, inputs, outputs, scratch), inputs)
         return outputs
+
+    def _scratch(self, i: Instruction, nbytes: int) -> Stored | None:
+        return self._new(f"scratch of {i.name}", nbytes) if nbytes else None
 
     def _block(self, write: Callable[[], Tree]) -> tuple[list[Step], Tree]:
         outer, self._steps = self._steps, []

@@ -87,6 +87,7 @@ class HostCall:
     instruction: Instruction
     inputs: list[Stored]
     outputs: list[Stored]
+    scratch: Stored | None = None
 
     @property
     def shapes(self) -> list[Shape]:
@@ -146,7 +147,7 @@ def arrays_of(step: Step) -> tuple[list[Stored], list[Stored]]:
     if isinstance(step, Run):
         return list(filter(None, step.inputs)), list(filter(None, (*step.outputs, step.scratch)))
     if isinstance(step, HostCall):
-        return step.inputs, step.outputs
+        return step.inputs, list(filter(None, (*step.outputs, step.scratch)))
     return [step.goes_on if isinstance(step, Loop) else step.selector], []
 
 
