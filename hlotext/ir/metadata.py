@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from hlotext.ir.strings import quote, unquote
 
 _FIELD = re.compile(r'(\w+)=("[^"\\]*(?:\\.[^"\\]*)*"|\d+)')
 _PLACE = re.compile(r"stack_frame_id|source_\w+")
+_LIBRARY = re.compile(r"(?:site|dist)-packages[/\\]|[/\\]lib[/\\]python\d|^<frozen ")
 _REMEMBERED = 4096
 """Metadata repeats: once for each op that a JAX primitive lowers to, and for each inlined copy."""
 
@@ -19,6 +21,67 @@ def fields(text: str) -> dict[str, str]:
     return {
         key: value if value.isdigit() else unquote(value) for key, value in _FIELD.findall(text)
     }
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str = ""
+
+    def __str__(self) -> str:
+        """Without escape codes, which a terminal would obey."""
+        return "".join(c if c.isprintable() else "?" for c in f"{self.file}:{self.line}")
+
+    @property
+    def is_library(self) -> bool:
+        return bool(_LIBRARY.search(self.file))
+
+
+def innermost_of_user(frames: Iterable[Frame]) -> Frame | None:
+    """The first frame in the user's own code, or else the first in a library's."""
+    return min(frames, key=lambda frame: frame.is_library, default=None)
+
+
+class Places:
+    """A module's source tables. `frames(metadata)` gives a stack, from the innermost frame out."""
+
+    def __init__(self, tables: str) -> None:
+        self._tables: dict[str, dict[str, str]] = {}
+        rows: dict[str, str] = {}
+        for line in tables.splitlines():
+            if row := re.fullmatch(r"\s*(\d+)\s*(.*)", line):
+                rows[row[1]] = row[2]
+            else:
+                rows = self._tables.setdefault(line.strip(), {})
+        self._fields = functools.cache(fields)
+        self.frames = functools.cache(self._read_frames)
+
+    def _read_frames(self, metadata: str) -> list[Frame]:
+        known = self._fields(metadata)
+        if "source_file" in known:
+            return [Frame(known["source_file"], _number(known, "source_line"))]
+        # XLA prints a parent's number one too high. The first frame has none, and shows by what.
+        excess = _number(self._row("StackFrames", 1), "parent_frame_id")
+        frames, number = [], _number(known, "stack_frame_id")
+        while row := self._row("StackFrames", number):
+            place = self._row("FileLocations", _number(row, "file_location_id"))
+            if file := self._name("FileNames", place.get("file_name_id")):
+                function = self._name("FunctionNames", place.get("function_name_id"))
+                frames.append(Frame(file, _number(place, "line"), function))
+            parent = _number(row, "parent_frame_id") - excess
+            number = parent if parent < number else 0
+        return frames
+
+    def _row(self, table: str, number: int) -> dict[str, str]:
+        return self._fields(self._tables.get(table, {}).get(str(number), ""))
+
+    def _name(self, table: str, number: str | None) -> str:
+        return unquote(self._tables.get(table, {}).get(number or "", '""'))
+
+
+def _number(known: dict[str, str], key: str) -> int:
+    text = known.get(key, "")
+    return int(text) if re.fullmatch("[0-9]{1,18}", text) else 0
 
 
 def inside_call(own: Mapping[str, str], call: Mapping[str, str]) -> Mapping[str, str]:

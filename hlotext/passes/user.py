@@ -8,7 +8,8 @@ from typing import Any
 
 from hlotext.ir import ops
 from hlotext.ir.errors import HloError, suggestion
-from hlotext.ir.module import Instruction, Module
+from hlotext.ir.metadata import Places, fields, innermost_of_user
+from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.ir.shapes import AnyShape
 from hlotext.ir.verifier import infer_shape
 from hlotext.passes.queries import uniform_value
@@ -19,8 +20,10 @@ from hlotext.syntax.shape_text import read_shape
 class Editor:
     """Makes the instructions of a replacement."""
 
-    def __init__(self, rewriter: Rewriter) -> None:
-        self._rewriter = rewriter
+    def __init__(self, computation: Computation, rules: RuleSet, places: Places) -> None:
+        self._places = places
+        self._rewriter = Rewriter(computation, rules)
+        self._users = {i: dict.fromkeys(found) for i, found in computation.users().items()}
 
     def emit(
         self,
@@ -46,6 +49,31 @@ class Editor:
     def attribute(self, x: Instruction, name: str) -> Any:
         return getattr(x.op, name)
 
+    def users(self, x: Instruction) -> list[Instruction]:
+        """The instructions that read x, with the replacements so far in place."""
+        return list(self._users.get(x, ()))
+
+    def metadata(self, x: Instruction) -> dict[str, str]:
+        """Such as `op_name`. A `stack_frame_id` is looked up: `source_file` and `source_line`."""
+        text = x.annotations.get("metadata", "")
+        found = fields(text)
+        if frame := innermost_of_user(self._places.frames(text)):
+            found |= {"source_file": frame.file, "source_line": str(frame.line)}
+        return found
+
+    def _apply(self, rule: UserRule, root: Instruction) -> Instruction | None:
+        emitted = self._rewriter.instructions
+        count = len(emitted)
+        new = rule(root, self)
+        if isinstance(new, Instruction) and new is not root:
+            for i in emitted[count:]:
+                for x in i.operands:
+                    self._users.setdefault(x, {})[i] = None
+            for x in root.operands:
+                self._users[x].pop(root, None)
+            self._users.setdefault(new, {}).update(self._users.pop(root))
+        return new
+
 
 UserRule = Callable[[Instruction, Editor], Instruction | None]
 
@@ -54,13 +82,24 @@ def rewrite(*opcodes: str) -> Callable[[UserRule], Callable[[Module], bool]]:
     """Turn `rule(instruction, editor)`, which gives a replacement or None, into a pass."""
 
     def make_pass(rule: UserRule) -> Callable[[Module], bool]:
-        rules = RuleSet()
+        op_types = list(map(_op_type, opcodes))
 
-        @rules.on(*map(_op_type, opcodes))
-        def apply(b: Rewriter, root: Instruction, op: ops.Op) -> Instruction | None:
-            return rule(root, Editor(b)) if root is b.origin else None
+        def sweep(computation: Computation, places: Places) -> bool:
+            rules = RuleSet()
+            editor = Editor(computation, rules, places)
 
-        return functools.wraps(rule)(lambda module: rules(module))
+            @rules.on(*op_types)
+            def apply(b: Rewriter, root: Instruction, op: ops.Op) -> Instruction | None:
+                return editor._apply(rule, root) if root is b.origin else None
+
+            return editor._rewriter.sweep()
+
+        @functools.wraps(rule)
+        def run(module: Module) -> bool:
+            places = Places(module.source_tables)
+            return sum(sweep(computation, places) for computation in module.computations) > 0
+
+        return run
 
     return make_pass
 
