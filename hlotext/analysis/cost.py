@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from hlotext.analysis import work
-from hlotext.analysis.sources import SourceLines
+from hlotext.analysis.liveness import Liveness
+from hlotext.analysis.sources import Sources
 from hlotext.data.display import format_count, format_table
 from hlotext.ir import ops
-from hlotext.ir.module import Computation, Instruction, Module
+from hlotext.ir.module import Instruction, Module
 from hlotext.runtime.memory import format_bytes
 
 Cost = dict[str, Any]
-_Buffers = dict[Instruction, int]
+_FLOPS_PER_BYTE = 10
+"""About so many operations take as long as one byte of traffic, on a processor or a GPU."""
 
 
 def cost(module: Module, top: int = 10) -> Cost:
     """The figures that `hlo cost --json` prints. Nothing is run."""
-    lines, rows, unknown = SourceLines(module), [], 0
+    lines, rows, unknown = Sources(module), [], 0
     for i, runs in _runs(module):
         unknown += isinstance(i.op, ops.While) and work.rounds_of(i) is None
         if not isinstance(i.op, (*work.VIEWS, *work.CALLERS)):
             rows.append((i, runs, runs * work.flops(i), runs * work.bytes_moved(i)))
-    arguments = {p: p.shape.nbytes for p in module.entry.parameters}
-    live = arguments | _Peaks().of(module.entry)
+    live = Counter[Instruction]()
+    for buffer in Liveness(module).at_peak():
+        live[buffer.maker] += buffer.nbytes
 
     def entry(i: Instruction, **figures: int) -> Cost:
         return {
@@ -36,8 +40,7 @@ def cost(module: Module, top: int = 10) -> Cost:
         }
 
     sent = [(i, runs, runs * work.bytes_sent(i)) for i, runs, _, _ in rows if work.bytes_sent(i)]
-    # About ten operations take as long as one byte of traffic, on a processor or a GPU.
-    heaviest = sorted(rows, key=lambda row: -max(row[2], 10 * row[3]))[:top]
+    heaviest = sorted(rows, key=lambda row: -max(row[2], _FLOPS_PER_BYTE * row[3]))[:top]
     return {
         "kernels": len(rows),
         "flops": sum(row[2] for row in rows),
@@ -45,14 +48,12 @@ def cost(module: Module, top: int = 10) -> Cost:
         "collective_bytes": sum(row[2] for row in sent),
         "loops_of_unknown_length": unknown,
         "peak_bytes": sum(live.values()),
-        "argument_bytes": sum(arguments.values()),
+        "argument_bytes": sum(p.shape.nbytes for p in module.entry.parameters),
         "heaviest": [entry(i, runs=runs, flops=f, bytes=b) for i, runs, f, b in heaviest],
         "collectives": [
             entry(i, runs=runs, bytes=b) for i, runs, b in sorted(sent, key=lambda r: -r[2])[:top]
         ],
-        "live_at_peak": [
-            entry(i, bytes=live[i]) for i in sorted(live, key=lambda i: -live[i])[:top]
-        ],
+        "live_at_peak": [entry(i, bytes=nbytes) for i, nbytes in live.most_common(top)],
     }
 
 
@@ -68,45 +69,6 @@ def _runs(module: Module) -> Iterator[tuple[Instruction, int]]:
                     runs[callee] = runs.get(callee, 0) + runs[computation] * (
                         1 if rounds is None else rounds
                     )
-
-
-class _Peaks:
-    """The buffers that are live when most memory is, with instructions in their written order."""
-
-    def __init__(self) -> None:
-        self._known: dict[Computation, _Buffers] = {}
-
-    def of(self, computation: Computation) -> _Buffers:
-        if computation not in self._known:
-            self._known[computation] = self._find(computation)
-        return self._known[computation]
-
-    def _find(self, computation: Computation) -> _Buffers:
-        instructions = computation.instructions
-        last = {x: n for n, i in enumerate(instructions) for x in (*i.operands, i)}
-        last[computation.root] = len(instructions)
-        for i in reversed(instructions):
-            if isinstance(i.op, (*work.VIEWS, ops.While)):  # Its operands live as long as it does.
-                last.update((x, max(last[x], last[i])) for x in i.operands)
-        sizes = {i: _own_bytes(i) for i in instructions}
-        freed = [0] * (len(instructions) + 1)
-        total, best, best_inner = 0, (-1, 0), _Buffers()
-        for n, i in enumerate(instructions):
-            total += sizes[i]
-            freed[last[i]] += sizes[i]
-            callees = i.op.callees if isinstance(i.op, work.CALLERS) else []
-            inner = max(map(self.of, callees), key=lambda found: sum(found.values()), default={})
-            here = total + sum(inner.values()) - sizes[i] * bool(inner)
-            if here > best[0]:
-                best, best_inner = (here, n), inner
-            total -= freed[n]
-        before = instructions[: best[1] + (not best_inner)]
-        return {i: sizes[i] for i in before if sizes[i] and last[i] >= best[1]} | best_inner
-
-
-def _own_bytes(i: Instruction) -> int:
-    is_view = isinstance(i.op, (*work.VIEWS, ops.While)) and not isinstance(i.op, ops.Constant)
-    return 0 if is_view else i.shape.nbytes
 
 
 def describe_cost(found: Cost) -> str:

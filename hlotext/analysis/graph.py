@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Iterator, Sequence
 
 from hlotext.analysis.cost import shortened
-from hlotext.analysis.sources import find_instruction, op_name
+from hlotext.analysis.sources import Sources, find_instruction
 from hlotext.analysis.work import CALLERS
 from hlotext.atomic import write_text
 from hlotext.data.display import printable
@@ -19,14 +19,17 @@ from hlotext.passes.fusion import roles
 from hlotext.passes.queries import constant_array
 from hlotext.syntax.literals import element_texts
 
-MAX_DRAWN_NODES = 2000
-_MOST_NEIGHBOURS = 12
+_MAX_DRAWN_NODES = 2000
+"""Graphviz takes minutes beyond this, and nobody can read the picture."""
 _LAYOUT_SECONDS = 60
+"""Many long edges make even fewer nodes slow."""
+_MOST_NEIGHBOURS = 12
+"""A constant may have thousands of users, and a row of twelve boxes fills a screen."""
 
 
 def graph(module: Module, around: str | None = None, radius: int = 2) -> str:
     """DOT text, with fusions as clusters: of the module, or of one instruction's neighbours."""
-    drawing = _Drawing()
+    drawing = _Drawing(Sources(module))
     if around is None:
         drawing.computation(module.entry, module.entry.instructions)
     else:
@@ -70,7 +73,8 @@ def _colour(i: Instruction) -> str:
 
 
 class _Drawing:
-    def __init__(self) -> None:
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
         self.nodes: list[str] = []
         self.edges: list[str] = []
         self.centre: Instruction | None = None
@@ -125,7 +129,7 @@ class _Drawing:
         lines = [
             i.name,
             shortened(f"{what}  {i.shape}", 48),
-            *[shortened(x, 48) for x in [op_name(i)] if x],
+            *[shortened(x, 48) for x in [self._sources.op_name(i)] if x],
         ]
         border = ", penwidth=3" if i is self.centre else ", peripheries=2" * is_root
         self.nodes.append(
@@ -140,10 +144,10 @@ def write_graph(path: str, dot: str) -> None:
     write_text(path, to_svg(dot) if path.endswith(".svg") else dot)
 
 
-def to_svg(dot: str, most_nodes: int = MAX_DRAWN_NODES) -> str:
-    if (count := dot.count(" [label=")) > most_nodes:
+def to_svg(dot: str, most: int = _MAX_DRAWN_NODES) -> str:
+    if (count := dot.count(" [label=")) > most:
         raise HloError(
-            f"{count} nodes are too many to lay out; name one with --around, or write a .dot file"
+            f"{count} nodes are too many for one picture; use hlo view, or name one with --around"
         )
     if shutil.which("dot") is None:
         raise HloError(

@@ -1,52 +1,59 @@
 """Finds the first instruction that makes a NaN which reaches a result.
 
-Every NaN carries a mark that says where it was made, so one that a select drops blames nothing.
+Every NaN and infinity carries a mark that says where it was made. So one that a select drops
+blames nothing, and `inf - inf` leads on to the overflow.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from hlotext.analysis.sources import SourceLines, op_name
-from hlotext.analysis.work import CALLERS
-from hlotext.backend.driver import prepared
+from hlotext.analysis.sources import Sources, code_of
+from hlotext.analysis.values import Moment, Walker
 from hlotext.data.display import show_array
-from hlotext.interpreter.machine import Interpreter, Value, arrays_of
+from hlotext.interpreter.machine import Value, arrays_of
 from hlotext.ir import dtypes, ops
 from hlotext.ir.attributes import Array
-from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction, Module
 from hlotext.ir.ops.base import Trait
-from hlotext.ir.shapes import Shape
-from hlotext.runtime.executable import Options, Signature, nest
-from hlotext.syntax.header import device_counts
+from hlotext.ir.ops.rules import counted
+from hlotext.ir.shapes import Shape, data_leaves
+from hlotext.runtime.executable import Signature, nest
 from hlotext.syntax.printer import Printer
 
 _CLEAN = np.int64(2**63 - 1)
 _INDEX_BITS = 36
 """A mark is the number of an origin, then the element's row-major index. Earlier marks are less."""
-_PASS_ON = (
-    *CALLERS,
-    ops.Fusion,
-    ops.Tuple,
-    ops.GetTupleElement,
-    ops.Copy,
-    ops.OptBarrier,
-    ops.AsyncDone,
-)
+_PASS_ON = (ops.Tuple, ops.GetTupleElement, ops.Copy, ops.OptBarrier, ops.AsyncDone)
 _MOVE = (
     *(ops.Broadcast, ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse, ops.Concatenate, ops.Pad),
     *(ops.DynamicSlice, ops.DynamicUpdateSlice, ops.Gather, ops.Select),
 )
 
 
+@dataclass(eq=False)
+class _Origin:
+    """One run of an instruction that made NaNs, or infinities."""
+
+    instruction: Instruction
+    operands: list[Array]
+    dims: tuple[int, ...]
+    moment: Moment
+    causes: _Marked | None
+    """For NaNs, the marks of the infinities that went into each element."""
+
+
 class _Marked(np.ndarray):
     marks: Array | None = None
+    origins: Sequence[_Origin] = ()
+    """An origin, with its operands, lives only as long as some array has its mark."""
 
 
 @dataclass(frozen=True)
@@ -66,48 +73,80 @@ def _is_inexact(x: Array) -> bool:
     return dtype is not None and (dtype.is_float or dtype.is_complex)
 
 
-def _marks(x: Array) -> Array:
+def _is_infinite(x: Array) -> Array:
+    return np.asarray(np.isinf(x) & ~np.isnan(x))  # A complex number can be both.
+
+
+def _marks(x: Array, is_chosen: Callable[[Array], Array]) -> Array:
     marks = getattr(x, "marks", None)
-    return np.broadcast_to(_CLEAN, x.shape) if marks is None else marks
+    if marks is None:
+        return np.broadcast_to(_CLEAN, x.shape)
+    return np.where(is_chosen(np.asarray(x)), marks, _CLEAN)
 
 
-class _Tracer(Interpreter):
+class _Tracer(Walker):
     def __init__(self) -> None:
-        super().__init__(Options())
-        self._plain = Interpreter(Options())
-        self.origins: list[tuple[Instruction, list[Array], tuple[int, ...]]] = []
+        super().__init__()
+        self._origins = weakref.WeakValueDictionary[int, _Origin]()
+        self._numbers = itertools.count()
 
-    def evaluate(self, instruction: Instruction, operands: Sequence[Value]) -> Value:
+    def origin_of(self, mark: int) -> tuple[_Origin, tuple[int, ...]]:
+        origin = self._origins[mark >> _INDEX_BITS]
+        return origin, tuple(map(int, np.unravel_index(mark % (1 << _INDEX_BITS), origin.dims)))
+
+    def step(self, instruction: Instruction, operands: Sequence[Value]) -> Value:
         if isinstance(instruction.op, _PASS_ON):
-            return super().evaluate(instruction, operands)
+            return super().step(instruction, operands)
         marked = arrays_of(tuple(operands))
         plain = iter(map(np.asarray, marked))
-        result = self._plain.evaluate(
-            instruction, [nest(x.shape, plain) for x in instruction.operands]
-        )
+        result = super().step(instruction, [nest(x.shape, plain) for x in instruction.operands])
         return nest(
             instruction.shape, (self.mark(instruction, marked, x) for x in arrays_of(result))
         )
 
     def mark(self, i: Instruction, operands: list[Array], result: Array) -> Array:
-        if not _is_inexact(result) or not (is_nan := np.isnan(result)).any():
+        if not _is_inexact(result) or np.isfinite(result).all():
             return result
-        marks = np.where(is_nan, self._inherited(i, operands), _CLEAN)
-        if (is_new := is_nan & (marks == _CLEAN)).any():
-            own = np.arange(result.size).reshape(result.shape) + (len(self.origins) << _INDEX_BITS)
-            self.origins.append((i, list(map(np.asarray, operands)), result.shape))
-            marks = np.where(is_new, own, marks)
-        marked = result.view(_Marked)
-        marked.marks = marks
+        of_nans = self._inherited(i, operands, np.isnan)
+        of_infinities = self._inherited(i, operands, _is_infinite)
+        marks, made = np.full(result.shape, _CLEAN), []
+        for is_kind, inherited, causes in (
+            (np.isnan(result), of_nans, self._marked(result, of_infinities)),
+            (_is_infinite(result), self._same_sign(i, operands, result, of_infinities), None),
+        ):
+            marks = np.where(is_kind, inherited, marks)
+            if (is_new := is_kind & (marks == _CLEAN)).any():
+                plain = list(map(np.asarray, operands))
+                made.append(_Origin(i, plain, result.shape, self.moment, causes))
+                self._origins[number := next(self._numbers)] = made[-1]
+                own = np.arange(result.size).reshape(result.shape) + (number << _INDEX_BITS)
+                marks = np.where(is_new, own, marks)
+        return self._marked(result, marks)
+
+    def _marked(self, array: Array, marks: Array) -> _Marked:
+        marked = array.view(_Marked)
+        marked.marks = marks = np.broadcast_to(marks, array.shape)
+        numbers = np.unique(marks[marks != _CLEAN] >> _INDEX_BITS)
+        marked.origins = [self._origins[number] for number in numbers.tolist()]
         return marked
 
-    def _inherited(self, i: Instruction, operands: list[Array]) -> Any:
-        op, marks = i.op, [_marks(x) for x in operands]
+    def _same_sign(self, i: Instruction, operands: list[Array], result: Array, marks: Any) -> Any:
+        """The -inf of a mask, or the one that a maximum starts from, is not to blame for +inf."""
+        if not isinstance(i.op, ops.Maximum | ops.Minimum | ops.Clamp | ops.Reduce):
+            return marks
+        up, down = (self._inherited(i, operands, lambda x, y=y: x == y) for y in (np.inf, -np.inf))
+        alike = np.where(result == np.inf, up, down)
+        return np.where(alike == _CLEAN, marks, alike)
+
+    def _inherited(
+        self, i: Instruction, operands: list[Array], is_chosen: Callable[..., Array]
+    ) -> Any:
+        op, marks = i.op, [_marks(x, is_chosen) for x in operands]
         if isinstance(op, _MOVE):
             moved = [
                 m if _is_inexact(x) else np.asarray(x) for x, m in zip(operands, marks, strict=True)
             ]
-            return self._plain.evaluate(i, moved)
+            return self.plain.evaluate(i, moved)
         if Trait.ELEMENTWISE in op.traits:
             return functools.reduce(np.minimum, marks)
         if isinstance(op, ops.Reduce) and isinstance(i.shape, Shape):
@@ -133,36 +172,39 @@ def _through_dot(op: ops.Dot, lhs: Array, rhs: Array) -> Array:
 
 def first_nan(module: Module, *args: Any) -> NanOrigin | None:
     """None if no result holds a NaN."""
-    if device_counts(module) != (1, 1):
-        raise HloError("the search for a NaN runs on one device, but the module has several")
-    prepared(module, "interpreter", Options())
-    tracer, flat = _Tracer(), iter(Signature.of(module).flatten(args))
+    tracer, arrays = _Tracer(), Signature.of(module).flatten(args)
+    owners = [p for p in module.entry.parameters for _ in data_leaves(p.shape)]
     with np.errstate(all="ignore"):
-        arguments = [
-            nest(p.shape, (tracer.mark(p, [], x) for x in flat)) for p in module.entry.parameters
-        ]
-        results = arrays_of(tracer.call(module.entry, arguments))
-    mark = int(min((_marks(x).min(initial=_CLEAN) for x in results), default=_CLEAN))
+        results = tracer.run(module, list(map(tracer.mark, owners, itertools.repeat([]), arrays)))
+        mark = int(min((_marks(x, np.isnan).min(initial=_CLEAN) for x in results), default=_CLEAN))
     if mark == _CLEAN:
         return None
-    instruction, operands, dims = tracer.origins[mark >> _INDEX_BITS]
-    index = tuple(map(int, np.unravel_index(mark % (1 << _INDEX_BITS), dims)))
-    return NanOrigin(instruction.name, index, _report(module, instruction, operands, index))
+    origin, index = tracer.origin_of(mark)
+    lines = _report(module, origin, index, "the first NaN that reaches a result")
+    assert origin.causes is not None and origin.causes.marks is not None
+    if (cause := int(origin.causes.marks[index])) != _CLEAN:
+        lines += _report(module, *tracer.origin_of(cause), "the infinity that led to it")
+    return NanOrigin(origin.instruction.name, index, "\n".join(lines))
 
 
-def _report(module: Module, i: Instruction, operands: list[Array], index: tuple[int, ...]) -> str:
+def _report(module: Module, origin: _Origin, index: tuple[int, ...], what: str) -> list[str]:
+    i, moment = origin.instruction, origin.moment
     owner = next(c for c in module.computations if i in c.instructions)
-    verb = "makes" if operands else "holds"
+    place, verb = f"{i.span.location}: " if i.span else "", "makes" if i.operands else "holds"
     lines = [
-        f"{i.span.location + ': ' if i.span else ''}{i.name}, in {owner.name}, {verb} the "
-        "first NaN "
-        f"that reaches a result" + f", at {list(index)}" * bool(index),
+        f"{place}{i.name}, in {owner.name}, {verb} {what}" + f", at {list(index)}" * bool(index),
         f"  {Printer(module.computations, brief=True).instruction(i)}",
     ]
-    for x, value in zip(i.operands, operands, strict=False):
+    for x, value in dict(zip(i.operands, origin.operands, strict=False)).items():
         if Trait.ELEMENTWISE in i.op.traits and value.ndim:
-            lines.append(f"  {x.name}{list(index)} = {value[index]}")
+            lines.append(f"  {x.name}{list(index)} = {value[index]!s}")
         else:
             lines.append(f"  {x.name} = {show_array(value)}")
-    found = [text for text in (SourceLines(module).python_line(i), op_name(i)) if text]
-    return "\n".join(lines + [f"  from {', '.join(found)}"] * bool(found))
+    if moment.loops:
+        lines.append(f"  in {moment}, after {counted(moment.loops[-1][1], 'whole round')}")
+    sources = Sources(module)
+    if written := sources.describe(i, moment.calls):
+        lines.append(f"  from {written}")
+    if (frame := sources.frame(i, moment.calls)) and (code := code_of(frame)):
+        lines.append(f"    {code}")
+    return lines

@@ -1,124 +1,181 @@
-"""Measured times: of whole calls, of each kernel, and as a timeline."""
+"""Where a call's time goes: by kernel, by layer and by the user's line."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import json
-import statistics
-import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 from hlotext.analysis import work
-from hlotext.analysis.sources import SourceLines
-from hlotext.backend.driver import compile_module
+from hlotext.analysis.bench import SIMULATED
+from hlotext.analysis.cost import shortened
+from hlotext.analysis.sources import Sources, code_of
+from hlotext.analysis.values import whole_signature
+from hlotext.backend.driver import compile_module, with_devices
 from hlotext.data.display import format_seconds, format_table
-from hlotext.ir.module import Module
+from hlotext.ir import ops
+from hlotext.ir.attributes import Array
+from hlotext.ir.metadata import Frame
+from hlotext.ir.module import Instruction, Module
 from hlotext.ir.ops.rules import counted
-from hlotext.runtime.executable import Options
+from hlotext.runtime.executable import Executable, Options
 from hlotext.runtime.memory import format_bytes
 from hlotext.runtime.timing import Event
 
-SIMULATED = "gpu-sim runs CUDA C on the host for testing: its times say nothing about a GPU"
-_MOST_ROWS = 25
+Key = TypeVar("Key")
+Step = tuple[str, Instruction | None, int]
+"""A name, and an instruction or else the bytes of a copy."""
+
+_MOST_KERNELS = 15
+_MOST_GROUPS = 8
+"""With these, the three tables fit one screen."""
+_LONGEST_TEXT = 70
+"""What is left of a line of 100 columns."""
+_LEAST_SECONDS = 1e-12
+"""A divisor in place of 0."""
 
 
-def time_calls(
-    call: Callable[[], object], goes_on: Callable[[bool], bool] = bool, seconds: float = 0.5
-) -> list[float]:
-    """`goes_on` lets several processes agree on when to stop."""
-    times: list[float] = []
-    while goes_on(
-        len(times) < 3 or (sum(times[-1:]) * len(times) < seconds and len(times) < 100_000)
-    ):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return times
+class KernelTime(NamedTuple):
+    """The totals of one call."""
 
-
-def describe_times(times: Sequence[float], device: str) -> str:
-    text = f"median {format_seconds(statistics.median(times))}, best {format_seconds(min(times))}"
-    return f"{text} in {len(times)} calls on {device}" + f"\n{SIMULATED}" * (device == "gpu-sim")
+    name: str
+    instruction: Instruction | None
+    """None for a copy."""
+    calls: float
+    seconds: float
+    flops: float
+    nbytes: float
+    sent_bytes: float
 
 
 class Profile:
-    """The steps of one call. `str` gives the table."""
+    """`str` gives the tables. `compile_with` is for a caller who compiles in a way of its own."""
 
-    def __init__(self, module: Module, device: str, events: list[Event]) -> None:
-        self._lines, self._device, self._events = SourceLines(module), device, events
+    def __init__(
+        self,
+        module: Module,
+        arrays: list[Array],
+        device: str,
+        options: Options,
+        compile_with: Callable[[Options], Executable] | None = None,
+    ) -> None:
+        self._sources, self._arrays, self._device = Sources(module), arrays, device
+        self._options = options
+        self._compile = compile_with or functools.partial(compile_module, module, device)
 
-    def _figures(self, event: Event) -> dict[str, Any]:
-        i = event.instruction
-        if i is None:
-            return {"flops": 0, "bytes": 2 * event.copied_bytes, "sent_bytes": 0, "source": ""}
-        figures = {
-            "flops": work.flops(i),
-            "bytes": work.bytes_moved(i),
-            "sent_bytes": work.bytes_sent(i),
-        }
-        return {**figures, "source": self._lines.any_line(i)}
+    @functools.cached_property
+    def events(self) -> list[Event]:
+        """Each step of one warm call, between two readings of the clock."""
+        executable = self._compile(dataclasses.replace(self._options, profile=True))
+        executable.run(self._arrays)
+        return executable.timed_run(self._arrays)
 
-    def kernels(self) -> list[dict[str, Any]]:
-        """Totals for each kernel, the slowest first."""
-        rows: dict[object, dict[str, Any]] = {}
-        for event in self._events:
-            key = event.instruction or event.name
-            if key not in rows:
-                rows[key] = {"name": event.name, "calls": 0, "seconds": 0.0, **self._figures(event)}
-            rows[key]["calls"] += 1
-            rows[key]["seconds"] += event.end - event.start
-        for row in rows.values():
-            row.update({key: row[key] * row["calls"] for key in ("flops", "bytes", "sent_bytes")})
-        return sorted(rows.values(), key=lambda row: -row["seconds"])
+    @functools.cached_property
+    def kernels(self) -> list[KernelTime]:
+        """The slowest first."""
+        calls, seconds = Counter[Step](), defaultdict[Step, float](float)
+        for event in self.events:
+            calls[event[:3]] += 1
+            seconds[event[:3]] += event.end - event.start
+        found = [_kernel_time(*step, calls[step], seconds[step]) for step in calls]
+        return sorted(found, key=lambda kernel: -kernel.seconds)
+
+    def lines(self) -> list[tuple[Frame, float]]:
+        return self._grouped(self._sources.frame)
+
+    def layers(self) -> list[tuple[str, float]]:
+        def layer(i: Instruction) -> str:
+            parts = self._sources.layer(i)
+            return "/".join(parts[1:] if parts[1:] and parts[0].startswith("jit(") else parts)
+
+        return self._grouped(layer)
+
+    def source_of(self, kernel: KernelTime) -> str:
+        """The line that does most of its work."""
+        if kernel.instruction is None:
+            return ""
+        shares = _shares(kernel.instruction, self._sources.frame)
+        frames = (frame for frame, _ in shares.most_common() if frame)
+        return str(next(frames, None) or self._sources.text_line(kernel.instruction))
+
+    def _grouped(self, key: Callable[[Instruction], Key | None]) -> list[tuple[Key, float]]:
+        seconds = defaultdict[Key | None, float](float)
+        for kernel in self.kernels:
+            shares = _shares(kernel.instruction, key) if kernel.instruction else Counter()
+            for group, share in shares.items():
+                seconds[group] += kernel.seconds * share / shares.total()
+        return sorted(((group, x) for group, x in seconds.items() if group), key=lambda x: -x[1])
 
     def chrome_trace(self) -> str:
-        origin, known, events = min((e.start for e in self._events), default=0), {}, []
-        for event in self._events:
-            key = event.instruction or event.name
-            if key not in known:
-                known[key] = self._figures(event)
-            times = {"ts": (event.start - origin) * 1e6, "dur": (event.end - event.start) * 1e6}
-            events.append(
-                {"name": event.name, "ph": "X", "pid": 0, "tid": 0, **times, "args": known[key]}
-            )
         title = SIMULATED if self._device == "gpu-sim" else self._device
-        return json.dumps(
-            {
-                "traceEvents": [
-                    {"name": "process_name", "ph": "M", "pid": 0, "args": {"name": title}},
-                    *events,
-                ]
-            }
-        )
+        events: list[object] = [
+            {"name": "process_name", "ph": "M", "pid": 0, "args": {"name": title}}
+        ]
+        origin, known = min((e.start for e in self.events), default=0), {}
+        for e in self.events:
+            if e.name not in known:
+                once = _kernel_time(e.name, e.instruction, e.copied_bytes, 1, 0)
+                figures = {"flops": once.flops, "bytes": once.nbytes, "sent_bytes": once.sent_bytes}
+                known[e.name] = {**figures, "source": self.source_of(once)}
+            times = {"ts": (e.start - origin) * 1e6, "dur": (e.end - e.start) * 1e6}
+            events.append(
+                {"name": e.name, "ph": "X", "pid": 0, "tid": 0, **times, "args": known[e.name]}
+            )
+        return json.dumps({"traceEvents": events})
 
     def __str__(self) -> str:
-        kernels = self.kernels()
-        total = sum(row["seconds"] for row in kernels)
+        total = sum(kernel.seconds for kernel in self.kernels)
+
+        def times(seconds: float) -> list[str]:
+            return [format_seconds(seconds), f"{seconds / max(total, _LEAST_SECONDS):.0%}"]
+
         rows = [["kernel", "calls", "time", "share", "GFLOP/s", "GB/s", "source"]]
-        for row in kernels[:_MOST_ROWS]:
-            seconds, sent = max(row["seconds"], 1e-9), row["sent_bytes"]
-            name = row["name"] + f" (sends {format_bytes(sent)})" * bool(sent)
-            rates = [f"{row[key] / seconds / 1e9:.1f}" for key in ("flops", "bytes")]
-            share = f"{row['seconds'] / max(total, 1e-9):.0%}"
-            rows.append(
-                [
-                    name,
-                    str(row["calls"]),
-                    format_seconds(row["seconds"]),
-                    share,
-                    *rates,
-                    row["source"],
-                ]
-            )
-        lines = [
-            format_table(rows, (0, 6)),
-            f"{counted(len(kernels), 'kernel')}, {format_seconds(total)} in all",
-        ]
-        return "\n".join(lines + [SIMULATED] * (self._device == "gpu-sim"))
+        for k in self.kernels[:_MOST_KERNELS]:
+            name = k.name + f" (sends {format_bytes(int(k.sent_bytes))})" * bool(k.sent_bytes)
+            rates = [f"{x / k.seconds / 1e9:.1f}" if k.seconds else "" for x in (k.flops, k.nbytes)]
+            rows.append([name, f"{k.calls:.0f}", *times(k.seconds), *rates, self.source_of(k)])
+        summary = f"{counted(len(self.kernels), 'kernel')}, {format_seconds(total)} in all"
+        parts = [f"{format_table(rows, (0, 6))}\n{summary}"]
+        if layers := self.layers()[:_MOST_GROUPS]:
+            rows = [[*times(x), name] for name, x in layers]
+            parts.append(format_table([["time", "share", "layer"], *rows], (2,)))
+        if lines := self.lines()[:_MOST_GROUPS]:
+            rows = [[*times(x), str(f), shortened(code_of(f), _LONGEST_TEXT)] for f, x in lines]
+            parts.append(format_table([["time", "share", "line", ""], *rows], (2, 3)))
+        return "\n\n".join(parts + [SIMULATED] * (self._device == "gpu-sim"))
+
+
+def _kernel_time(
+    name: str, i: Instruction | None, copied_bytes: int, calls: float, seconds: float
+) -> KernelTime:
+    once = (
+        (work.flops(i), work.bytes_moved(i), work.bytes_sent(i)) if i else (0, 2 * copied_bytes, 0)
+    )
+    return KernelTime(name, i, calls, seconds, *(calls * x for x in once))
+
+
+def _shares(kernel: Instruction, key: Callable[[Instruction], Key]) -> Counter[Key]:
+    """A kernel's time cannot be measured in parts, so it is divided as its arithmetic is."""
+    shares = Counter[Key]()
+    for i, runs in _parts([kernel], 1):
+        shares[key(i)] += runs * work.flops(i)
+    return +shares or Counter([key(kernel)])
+
+
+def _parts(instructions: Iterable[Instruction], runs: int) -> Iterator[tuple[Instruction, int]]:
+    for i in instructions:
+        if isinstance(i.op, (ops.Fusion, *work.CALLERS)):
+            rounds = (work.rounds_of(i) or 1) if isinstance(i.op, ops.While) else 1
+            for callee in i.op.callees:
+                yield from _parts(callee.instructions, runs * rounds)
+        else:
+            yield i, runs
 
 
 def profile(module: Module, *args: Any, device: str = "cpu") -> Profile:
-    executable = compile_module(module, device, Options(profile=True))
-    arrays = executable.signature.flatten(args)
-    executable.run(arrays)
-    return Profile(module, device, executable.timed_run(arrays))
+    found = Profile(module, whole_signature(with_devices(module)).flatten(args), device, Options())
+    found.kernels  # noqa: B018  Measured now, so that an error comes from this call.
+    return found

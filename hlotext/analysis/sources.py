@@ -1,67 +1,115 @@
-"""Leads from an instruction back to a line of the user's Python, or of the HLO text."""
+"""Leads from an instruction back to the user's Python line and layer, or to the HLO text."""
 
 from __future__ import annotations
 
+import bisect
+import functools
+import linecache
+import os
 import re
+from collections.abc import Iterator, Sequence
 
 from hlotext.data.display import printable
 from hlotext.ir import ops
-from hlotext.ir.errors import HloError, suggestion
+from hlotext.ir.errors import HloError, Source, Span, suggestion
+from hlotext.ir.metadata import Frame, Places, fields, innermost_of_user
 from hlotext.ir.module import Computation, Instruction, Module
-from hlotext.ir.strings import unquote
-from hlotext.syntax.scanner import STRING
 
-_FIELD = re.compile(rf"(\w+)=({STRING}|\d+)")
-
-
-def _fields(text: str) -> dict[str, str]:
-    return {
-        key: value if value.isdigit() else unquote(value) for key, value in _FIELD.findall(text)
-    }
+_SCOPE_PART = re.compile(r"(?:\[[^\]]*\]|\([^()]*\)|[^/])+")
+_PLUMBING = frozenset({"closed_call", "jit(main)", "checkpoint"})
+"""Scopes that JAX adds, which name nothing that the user wrote."""
 
 
-class SourceLines:
+def code_of(frame: Frame) -> str:
+    """The line, if this machine has the file. A module may name any, so only Python is read."""
+    is_here = frame.file.endswith(".py") and os.path.isfile(frame.file)
+    return printable(linecache.getline(frame.file, frame.line).strip()) if is_here else ""
+
+
+class Sources:
+    """Made from a module as it was read. It also serves for what passes made of that module."""
+
     def __init__(self, module: Module) -> None:
-        self._tables: dict[str, dict[str, str]] = {}
-        rows: dict[str, str] = {}
-        for line in module.source_tables.splitlines():
-            if row := re.fullmatch(r"(\d+)\s*(.*)", line):
-                rows[row[1]] = row[2]
-            else:
-                rows = self._tables.setdefault(line, {})
+        self._module = module
+        self._places = Places(module.source_tables)
+        self._fields = functools.cache(fields)
+        self._line_ends = functools.cache(_line_ends)
 
-    def _row(self, table: str, number: str | None) -> str:
-        return self._tables.get(table, {}).get(number or "", "")
+    def stack(self, i: Instruction, calls: Sequence[Instruction] | None = None) -> list[Frame]:
+        """From the innermost frame out. `calls` are those that are running, if that is known.
 
-    def python_line(self, instruction: Instruction) -> str | None:
-        metadata = _fields(instruction.annotations.get("metadata", ""))
-        if "source_file" in metadata:
-            return printable(f"{metadata['source_file']}:{metadata.get('source_line', '?')}")
-        frame = _fields(self._row("StackFrames", metadata.get("stack_frame_id")))
-        place = _fields(self._row("FileLocations", frame.get("file_location_id")))
-        if name := self._row("FileNames", place.get("file_name_id")):
-            return printable(f"{unquote(name)}:{place.get('line', '?')}")
-        if isinstance(instruction.op, ops.Fusion):
-            return next(
-                filter(None, map(self.python_line, reversed(instruction.op.calls.instructions))),
-                None,
-            )
-        return None
+        JAX cuts a stack off at each function that it traces, so the calls continue it.
+        """
+        found: dict[Frame, None] = {}
+        for x in (i, *(self._enclosing(i) if calls is None else reversed(calls))):
+            found |= dict.fromkeys(self._places.frames(x.annotations.get("metadata", "")))
+        if not found and isinstance(i.op, ops.Fusion):
+            return next(filter(None, map(self.stack, reversed(i.op.calls.instructions))), [])
+        return list(found)
 
-    def any_line(self, instruction: Instruction) -> str:
-        span = instruction.span
-        return self.python_line(instruction) or (f"{span.source.name}:{span.line}" if span else "")
+    def frame(self, i: Instruction, calls: Sequence[Instruction] | None = None) -> Frame | None:
+        return innermost_of_user(self.stack(i, calls))
+
+    def text_line(self, i: Instruction) -> str:
+        if i.span is None:
+            return ""
+        line = bisect.bisect_left(self._line_ends(i.span.source), i.span.start) + 1
+        return f"{i.span.source.name}:{line}"
+
+    def any_line(self, i: Instruction) -> str:
+        return str(self.frame(i) or self.text_line(i))
+
+    def op_name(self, i: Instruction, calls: Sequence[Instruction] | None = None) -> str:
+        """With the scopes of the calls around it, to which JAX's names are relative."""
+        name = self._own_name(i)
+        for call in self._enclosing(i) if calls is None else reversed(calls):
+            scope = self._own_name(call) if isinstance(call.op, ops.Call) else ""
+            if name and scope not in name and name.split("/")[0] != scope.split("/")[0]:
+                name = f"{scope}/{name}"
+        return printable(name)
+
+    def layer(self, i: Instruction) -> tuple[str, ...]:
+        """The named scopes around an op, such as a Flax module's path."""
+        return tuple(x for x in _SCOPE_PART.findall(self.op_name(i))[:-1] if x not in _PLUMBING)
+
+    def describe(self, i: Instruction, calls: Sequence[Instruction] | None = None) -> str:
+        return ", ".join(filter(None, (str(self.frame(i, calls) or ""), self.op_name(i, calls))))
+
+    def _own_name(self, i: Instruction) -> str:
+        return self._fields(i.annotations.get("metadata", "")).get("op_name", "")
+
+    def _enclosing(self, i: Instruction) -> Iterator[Instruction]:
+        """Where a function has several callers, the instruction's name may tell which it is."""
+        name, callers = self._own_name(i), self._callers.get(i.span or i)
+        while callers:
+            named = (x for x in callers if name and (self._own_name(x) or "\n") in name)
+            yield (caller := next(named, callers[0]))
+            callers = self._callers.get(caller)
+
+    @functools.cached_property
+    def _callers(self) -> dict[Span | Instruction, list[Instruction]]:
+        """Those of each instruction's computation. A span finds the copies that passes made."""
+        computations = self._module.computations
+        callers: dict[Computation, list[Instruction]] = {c: [] for c in computations}
+        found: dict[Span | Instruction, list[Instruction]] = {}
+        for computation in computations:
+            for i in computation.instructions:
+                found[i] = found[i.span or i] = callers[computation]
+                for callee in i.op.callees:
+                    callers[callee].append(i)
+        return found
 
 
-def op_name(instruction: Instruction) -> str | None:
-    name = _fields(instruction.annotations.get("metadata", "")).get("op_name")
-    return name and printable(name)
+def _line_ends(source: Source) -> list[int]:
+    return [match.start() for match in re.finditer("\n", source.text)]
 
 
 def find_instruction(module: Module, name: str) -> tuple[Computation, Instruction]:
-    """The entry's if it has one of that name. `computation/name` picks another."""
+    """The entry's if it has one of that name, or else the outermost. `computation/name` picks."""
     owner, _, name = name.replace("%", "").rpartition("/")
-    computations = [c for c in (module.entry, *module.computations) if owner in ("", c.name)]
+    computations = [
+        c for c in (module.entry, *reversed(module.computations)) if owner in ("", c.name)
+    ]
     for computation in computations:
         for instruction in computation.instructions:
             if instruction.name == name:

@@ -2,92 +2,174 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from hlotext.analysis.sources import find_instruction
 from hlotext.backend.registry import target_of
 from hlotext.ir import ops
+from hlotext.ir.errors import Source, Span
 from hlotext.ir.module import Computation, Instruction, Module
-from hlotext.passes.fusion.graph import Graph, Info
+from hlotext.passes.fusion import roles
+from hlotext.passes.fusion.graph import Graph
 from hlotext.passes.fusion.nests import NestFusion
 from hlotext.passes.fusion.rows import RowFusion
 from hlotext.passes.pipeline import Pipeline
 from hlotext.passes.queries import control_computations
 from hlotext.target import Target
 
+_GRAPHS = ((RowFusion, "as for running them row by row, "),)
+"""The passes that join loop nests, in their order, each with the start of its reasons."""
+
 
 def why_not_fused(module: Module, first: str, second: str, device: str = "cpu") -> str:
-    """The reason, as a sentence or two. It also says so if they are fused."""
-    originals = [find_instruction(module, name)[1] for name in (first, second)]
-    pipeline = Pipeline(module.clone(), target_of(device), ["constant-folding"])
-    pipeline.run_until_fusion()
-    places = [_survivor(pipeline.module, original) for original in originals]
-    if not places[0] or not places[1]:
-        gone = originals[bool(places[0])].name
-        return f"{gone} is simplified away before fusion, or is part of a reducer"
-    (computation, a), (other, b) = places[0], places[1]
-    if computation is not other:
-        return (
-            f"{a.name} and {b.name} are not fused: a loop or a branch holds one but not the other"
-        )
-    a, b = sorted((a, b), key=computation.instructions.index)
-    return _explain(computation, a, b, pipeline.target)
+    """The reason, as a sentence or two. It also says so if they are fused.
 
-
-def _survivor(module: Module, original: Instruction) -> tuple[Computation, Instruction] | None:
-    found = [
-        (computation, i)
-        for computation in control_computations(module)
-        for i in computation.instructions
-        if (i.span == original.span if original.span else i.name == original.name)
-    ]
-    return next(
-        (pair for pair in found if pair[1].name == original.name), found[-1] if found else None
+    For a module that has fusions, it tells what the text does, and then what hlotext would do.
+    """
+    pair = [find_instruction(module, name)[1] for name in (first, second)]
+    names = f"{pair[0].name} and {pair[1].name}"
+    is_fused, reason = _after_compiling(module, (first, second), target_of(device))
+    kernels = _kernels_in(module)
+    if not any(isinstance(kernel.op, ops.Fusion) for kernel in kernels):
+        return f"{names} are {'fused' if is_fused else 'not fused'}:{reason}"
+    shared = [k for k, inside in kernels.items() if set(pair) <= inside]
+    written = (
+        f"are fused as the module is written: both are in {shared[0].name}"
+        if shared
+        else ("are not fused as the module is written: they are in separate kernels")
     )
+    ours = "would fuse them" if is_fused else "would not fuse them"
+    return f"{names} {written}\nhlotext fuses a module afresh, and {ours}:{reason}"
 
 
-def _explain(computation: Computation, a: Instruction, b: Instruction, target: Target) -> str:
-    nests, pair = NestFusion(computation, target), f"{a.name} and {b.name}"
-    groups = dict.fromkeys(nests.group_of.values())
-    homes = [
-        [
-            g
-            for g in groups
-            if x in (nests.contents(g) if g.members[0] in nests.anchors.reasons else g.members)
-        ]
-        for x in (a, b)
-    ]
-    if set(homes[0]) & set(homes[1]):
-        return f"{pair} are fused: they are in one loop nest"
-    for x in (a, b):
-        if x not in nests.anchors.reasons and x not in nests.anchors.inlined:
-            return (
-                f"{pair} are not fused: {x.name} is a {x.opcode}, which no generated loop computes"
+def _contents(i: Instruction) -> Iterator[Instruction]:
+    yield i
+    if isinstance(i.op, ops.Fusion):
+        for inner in i.op.calls.instructions:
+            if not isinstance(inner.op, ops.Parameter):
+                yield from _contents(inner)
+
+
+def _kernels_in(module: Module) -> dict[Instruction, set[Instruction]]:
+    computations = module.computations
+    calls = (i.op for c in computations for i in c.instructions)
+    fused = {op.calls for op in calls if isinstance(op, ops.Fusion)}
+    return {i: set(_contents(i)) for c in computations if c not in fused for i in c.instructions}
+
+
+def _after_compiling(module: Module, names: Sequence[str], target: Target) -> tuple[bool, str]:
+    module = module.clone()
+    pair = [find_instruction(module, name)[1] for name in names]
+    # Passes keep an instruction's span on whatever they make of it, so a new one serves as a tag.
+    tags = [Span(Source(i.name, ""), 0, 0) for i in pair]
+    for i, tag in zip(pair, tags, strict=True):
+        _tag(i, tag, pair)
+    pipeline = Pipeline(module, target, ["constant-folding"])
+    pipeline.run_until_fusion()
+    homes = {i: c for c in control_computations(module) for i in c.instructions}
+    sides = [[i for i in homes if i.span == tag] for tag in tags]
+    for original, side in zip(pair, sides, strict=True):
+        if not side:
+            return False, f" {original.name} {_why_gone(original)}"
+    a, b = _closest(sides[0], sides[1], homes)
+    before = homes[a].clone()
+    pipeline.run(["fusion", "row-fusion"])
+    for kernel in (i for c in control_computations(module) for i in c.instructions):
+        if {a.name, b.name} <= {i.name for i in _contents(kernel)}:
+            return True, f" {_how_fused(kernel, {a.name, b.name})}"
+    if homes[a] is not homes[b]:
+        return False, " a loop or a branch holds one but not the other"
+    order = [i.name for i in before.instructions]
+    reasons = Refusals(before, target).between(*sorted((a.name, b.name), key=order.index))
+    return False, "".join(f"\n  {reason}" for reason in reasons)
+
+
+def _tag(root: Instruction, tag: Span, pair: Sequence[Instruction]) -> None:
+    """A call or a fusion stands for all that is in it, in a copy that no other call shares."""
+
+    @functools.cache
+    def tagged(callee: Computation) -> Computation:
+        copy = callee if set(pair) & set(callee.instructions) else callee.clone()
+        for inner in copy.instructions:
+            if inner not in pair:
+                visit(inner)
+        return copy
+
+    def visit(i: Instruction) -> None:
+        i.span = tag
+        if isinstance(i.op, ops.Call | ops.Fusion):
+            i.op = i.op.map_callees(tagged)
+
+    visit(root)
+
+
+def _why_gone(i: Instruction) -> str:
+    if isinstance(i.op, ops.Parameter | ops.Tuple | ops.GetTupleElement):
+        return "only passes values on, so no kernel computes it"
+    return "is simplified away or merged with an equal one before fusion, or is part of a reducer"
+
+
+def _closest(
+    left: list[Instruction], right: list[Instruction], homes: dict[Instruction, Computation]
+) -> tuple[Instruction, Instruction]:
+    """Of what two instructions have become, a pair where one reads the other, or else the last."""
+    for sources, users in ((set(left), right), (set(right), left)):
+        for user in users:
+            for x in filter(sources.__contains__, user.operands):
+                return x, user
+    together = [x for x in right if homes[x] is homes[left[-1]]]
+    return left[-1], (together or right)[-1]
+
+
+def _how_fused(kernel: Instruction, names: set[str]) -> str:
+    parts = kernel.op.calls.instructions if isinstance(kernel.op, ops.Fusion) else []
+    nests = [{i.name for i in _contents(x)} for x in parts if isinstance(x.op, ops.Fusion)]
+    if roles.rows_of(kernel) is None or any(names <= nest for nest in nests):
+        return "they are in one loop nest"
+    return "they are in one kernel, in separate loops over the same rows"
+
+
+class Refusals:
+    """Fuses a computation whose names are unique, and keeps the reasons for what stayed apart."""
+
+    def __init__(self, computation: Computation, target: Target) -> None:
+        self._named = {i.name: i for i in computation.instructions}
+        nests = NestFusion(computation, target)
+        self._anchors = nests.anchors
+        self._graphs = [_Decisions(nests, "")]
+        for kind, prefix in _GRAPHS:
+            self._graphs.append(_Decisions(kind(computation, target), prefix))
+
+    def between(self, first: str, second: str) -> list[str]:
+        """`first` is the earlier of two instructions that are in different kernels."""
+        a, anchors = self._named[first], self._anchors
+        for x in (a, self._named[second]):
+            if x not in anchors.reasons and x not in anchors.inlined:
+                return [f"{x.name} is a {x.opcode}, which no generated loop computes"]
+        reasons = [reason for graph in self._graphs for reason in graph.between(first, second)]
+        readers = self._graphs[0].members.get(second, ())
+        if a in anchors.reasons and any(a in anchors.reads.get(i, ()) for i in readers):
+            reasons.insert(
+                0, f"{first} is not computed inside its users, because {anchors.reasons[a]}"
             )
-    sides = [[i for group in found for i in group.members] for found in homes]
-    reasons = list(_refusals(nests, *sides))
-    if a in nests.anchors.reasons and any(a in nests.anchors.reads.get(i, ()) for i in sides[1]):
-        reasons.insert(
-            0, f"{a.name} is not computed inside its users, because {nests.anchors.reasons[a]}"
-        )
-    nests.apply()
-    rows = RowFusion(computation, target)
-    kernels = [[i for i in computation.instructions if _holds(i, x)] for x in (a, b)]
-    if {rows.group_of[i] for i in kernels[0]} & {rows.group_of[i] for i in kernels[1]}:
-        return f"{pair} are fused: they are in one kernel, in separate loops over the same rows"
-    members = [[m for i in found for m in rows.group_of[i].members] for found in kernels]
-    reasons += [f"as for running them row by row, {reason}" for reason in _refusals(rows, *members)]
-    neither = "neither reads the other directly, and they share no large operand"
-    return "\n  ".join([f"{pair} are not fused:", *(reasons or [neither])])
+        return reasons or ["neither reads the other directly, and they share no large operand"]
 
 
-def _holds(kernel: Instruction, x: Instruction) -> bool:
-    inside = kernel.op.calls.instructions if isinstance(kernel.op, ops.Fusion) else [kernel]
-    return any((i.name, i.op, i.span) == (x.name, x.op, x.span) for i in inside)
+class _Decisions:
+    def __init__(self, graph: Graph[Any], prefix: str) -> None:
+        self._refusals, self._prefix = graph.refusals, prefix
+        self.members: dict[str, list[Instruction]] = {}
+        """By an instruction's name, those of the groups that compute it."""
+        for group in dict.fromkeys(graph.group_of.values()):
+            inside = graph.contents(group) if graph.describe(group) else group.members
+            for name in {x.name for i in inside for x in _contents(i)}:
+                self.members.setdefault(name, []).extend(group.members)
+        graph.apply()
 
-
-def _refusals(
-    graph: Graph[Info], left: list[Instruction], right: list[Instruction]
-) -> Iterator[str]:
-    pairs = [(x, y) for a, b in ((left, right), (right, left)) for x in a for y in b]
-    yield from dict.fromkeys(graph.refusals[pair] for pair in pairs if pair in graph.refusals)
+    def between(self, first: str, second: str) -> list[str]:
+        left, right = (self.members.get(name, ()) for name in (first, second))
+        pairs = [(x, y) for a, b in ((left, right), (right, left)) for x in a for y in b]
+        found = dict.fromkeys(self._refusals[pair] for pair in pairs if pair in self._refusals)
+        return [self._prefix + reason for reason in found]

@@ -41,6 +41,9 @@ class Parser(argparse.ArgumentParser):
             "--disable-passes", type=name_list, default=(), metavar="A,B", help="skip these passes"
         )
         self.add_argument(
+            "--strict", action="store_true", help="round after every op: no fused multiply-add"
+        )
+        self.add_argument(
             "--fill-constants",
             action="store_true",
             help="make up the constants that a dump left out",

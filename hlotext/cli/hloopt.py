@@ -94,7 +94,7 @@ def _stage(module: Module, flags: argparse.Namespace) -> str:
             module,
             flags.device,
             flags.stage,
-            Options(flags.threads, flags.disable_passes, cpu=flags.cpu),
+            Options(flags.threads, flags.disable_passes, cpu=flags.cpu, strict=flags.strict),
         )
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
+import functools
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,11 +13,15 @@ from hlotext.cli.common import Parser, natural, positive, run_command
 from hlotext.console import progress, report_error, tell
 
 if TYPE_CHECKING:
+    from hlotext.analysis.expect import Expected
     from hlotext.ir.attributes import Array
     from hlotext.ir.module import Module
-    from hlotext.runtime.executable import Executable, Signature
+    from hlotext.runtime.executable import Executable, Options, Signature
 
 T = TypeVar("T")
+
+_FEW_RESULTS = 4
+"""Shown before a report, which hundreds of them would bury."""
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -36,6 +41,7 @@ def main(words: Sequence[str] | None = None) -> int:
     flag("--seed", type=natural, default=0, help="for made-up inputs, where none are given")
     flag("--output", metavar="FILE.npz", help="write the results as out0, out1, ...")
     flag("--check", action="store_true", help="hold the results against the interpreter's")
+    flag("--expect", metavar="FILE.npz", help="hold the results against its out0, out1, ...")
     flag("--bench", action="store_true", help="time repeated calls")
     flag("--profile", action="store_true", help="show each kernel's time")
     flag("--trace", metavar="FILE.json", help="write a timeline in Chrome's trace format")
@@ -63,17 +69,20 @@ class _Run:
             flags.disable_passes,
             graphs=not flags.no_graphs,
             check_kernels=flags.check_kernels,
+            strict=flags.strict,
         )
         self.communicator: Any = None
-        self.is_first = True
+        self.is_first, self.is_made_up = True, False
+        self.expected: Expected | None = None
 
     def run(self) -> int:
         flags = self.flags
         module = self.together(self._load)
         signature = self._whole_signature(module)
         self.on_first(lambda: self._prepare_outputs(module, signature))
+        self.expected = self.together(lambda: self._expected(signature))
         start = time.perf_counter()
-        executable = self._compile(module, profile=False)
+        executable = self._compile(module, self.options)
         compile_seconds = time.perf_counter() - start
         arrays = self.together(lambda: self._inputs(signature))
         with progress("running"):
@@ -124,21 +133,21 @@ class _Run:
         return with_devices(module, (flags.replicas, flags.partitions))
 
     def _whole_signature(self, module: Module) -> Signature:
+        from hlotext.analysis.values import whole_signature
         from hlotext.backend.support import check_runnable
-        from hlotext.runtime.executable import Signature
         from hlotext.syntax.header import device_counts
 
         check_runnable(module)
-        replicas, partitions = device_counts(module)
-        if replicas * partitions == 1:
-            return Signature.of(module)
-        from hlotext.backend.collectives.embedded import stacked_signature
+        if (count := math.prod(device_counts(module))) > 1:
+            self.say(f"{count} devices: every array has a leading axis with one slice for each")
+        return whole_signature(module)
 
-        self.say(
-            f"{replicas * partitions} devices: every array has a leading axis with one "
-            "slice for each"
-        )
-        return stacked_signature(Signature.of(module), replicas * partitions)
+    def _expected(self, signature: Signature) -> Expected | None:
+        if not self.flags.expect:
+            return None
+        from hlotext.analysis.expect import Expected
+
+        return Expected(self.flags.expect, signature.results)
 
     def _prepare_outputs(self, module: Module, signature: Signature) -> None:
         from hlotext.data.files import check_output_name
@@ -153,15 +162,18 @@ class _Run:
     def _inputs(self, signature: Signature) -> list[Array]:
         from hlotext.data.inputs import read_inputs, seeded_inputs
 
-        if self.flags.input or not signature.parameters:
-            return read_inputs(self.flags.input, signature.parameters, self.say)
+        paths = self.flags.input
+        if not paths and self.expected and self.expected.has_arguments:
+            paths = [self.flags.expect]
+        if paths or not signature.parameters:
+            return read_inputs(paths, signature.parameters, self.say)
         self.say(f"no --input given: the inputs are made up from seed {self.flags.seed}")
+        self.is_made_up = True
         return seeded_inputs(signature.parameters, self.flags.seed)
 
-    def _compile(self, module: Module, profile: bool) -> Executable:
+    def _compile(self, module: Module, options: Options) -> Executable:
         from hlotext.backend.driver import compile_module
 
-        options = dataclasses.replace(self.options, profile=profile)
         counts = (self.flags.replicas, self.flags.partitions)
         with progress("compiling"):
             return compile_module(module, self.flags.device, options, counts, self.communicator)
@@ -169,11 +181,16 @@ class _Run:
     def _show(self, results: list[Array]) -> None:
         from hlotext.data.display import show_array
 
-        for number, result in enumerate(results):
+        flags = self.flags
+        has_report = flags.profile or flags.bench or flags.debug_nans
+        shown = results[:_FEW_RESULTS] if has_report and results[_FEW_RESULTS + 1 :] else results
+        for number, result in enumerate(shown):
             print(f"out{number} = {show_array(result)}")
+        if shown is not results:
+            print(f"... and {len(results) - len(shown)} more results")
 
     def _bench(self, executable: Executable, arrays: list[Array], compile_seconds: float) -> None:
-        from hlotext.analysis.profile import describe_times, time_calls
+        from hlotext.analysis.bench import describe_times, time_calls
         from hlotext.data.display import format_seconds
         from hlotext.runtime.memory import format_bytes
 
@@ -190,38 +207,65 @@ class _Run:
         from hlotext.analysis.profile import Profile
         from hlotext.atomic import write_text
 
-        executable = self._compile(module, profile=True)
+        compile_with = functools.partial(self._compile, module)
+        found = Profile(module, arrays, self.flags.device, self.options, compile_with)
         with progress("profiling"):
-            executable.run(arrays)
-            found = Profile(module, self.flags.device, executable.timed_run(arrays))
-        if self.flags.profile and self.is_first:
-            print(found)
-        if self.flags.trace:
-            self.on_first(lambda: write_text(self.flags.trace, found.chrome_trace()))
+            tables = str(found) if self.flags.profile else ""
+            trace = found.chrome_trace() if self.flags.trace else ""
+        if tables and self.is_first:
+            print(tables)
+        if trace:
+            self.on_first(lambda: write_text(self.flags.trace, trace))
 
     def _judge(self, module: Module, arrays: list[Array], results: list[Array]) -> int:
-        flags, status = self.flags, 0
-        if flags.output:
+        if self.flags.output:
             from hlotext.data.files import save_results
 
-            save_results(flags.output, results)
-        if flags.debug_nans:
-            from hlotext.analysis.nans import first_nan
+            save_results(self.flags.output, results)
+        failures = [
+            self.flags.debug_nans and self._finds_nan(module, arrays),
+            self.expected and self._differs(self.expected, module, arrays, results),
+            self.flags.check and self._fails_check(module, arrays, results),
+        ]
+        return int(any(failures))
 
-            with progress("searching for a NaN"):
-                origin = first_nan(module, *arrays)
-            tell(str(origin or "no NaN reaches a result"))
-            status = int(origin is not None)
-        if flags.check:
-            from hlotext.analysis.check import check_results
+    def _finds_nan(self, module: Module, arrays: list[Array]) -> bool:
+        from hlotext.analysis.nans import first_nan
 
-            with progress("checking"):
-                problem = check_results(module, flags.device, self.options, arrays, results)
-            if problem:
-                report_error(f"the check failed: {problem}")
-                return 1
-            tell("check passed: the interpreter agrees")
-        return status
+        with progress("searching for a NaN"):
+            origin = first_nan(module, *arrays)
+        tell(str(origin or "no NaN reaches a result"))
+        return origin is not None
+
+    def _differs(
+        self, expected: Expected, module: Module, arrays: list[Array], results: list[Array]
+    ) -> bool:
+        from hlotext.analysis.compare import Judge
+
+        judge = Judge(module, arrays, self.flags.device)
+        with progress("comparing"):
+            problem = expected.difference(results, judge)
+        if problem:
+            report_error(f"the results are not those of {expected.name}: {problem}")
+        else:
+            tell("\n".join([f"the results agree with {expected.name}", *judge.remarks(results)]))
+        return bool(problem)
+
+    def _fails_check(self, module: Module, arrays: list[Array], results: list[Array]) -> bool:
+        from hlotext.analysis.check import check_results
+
+        remarks: list[str] = []
+        with progress("checking"):
+            problem = check_results(
+                module, self.flags.device, self.options, arrays, results, remarks.append
+            )
+        if problem:
+            report_error(f"the check failed: {problem}")
+            return True
+        tell("\n".join(["check passed: the interpreter agrees", *remarks]))
+        if self.is_made_up and any("NaN" in line for line in remarks):
+            tell("made-up inputs may lie outside a function's domain: check again with --input")
+        return False
 
 
 class _OverMpi(_Run):
@@ -249,7 +293,8 @@ class _OverMpi(_Run):
 
     def _inputs(self, signature: Signature) -> list[Array]:
         arrays, rank = super()._inputs(signature), self.communicator.rank
-        keeps_all = self.communicator.size == 1 or (self.is_first and self.flags.check)
+        judges = self.is_first and (self.flags.check or self.flags.expect)
+        keeps_all = self.communicator.size == 1 or judges
         return arrays if keeps_all else [x[rank : rank + 1].copy() for x in arrays]
 
     def own(self, arrays: list[Array]) -> list[Array]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import hlotext
-from hlotext.analysis.sources import SourceLines, find_instruction, op_name
+from hlotext.analysis.sources import Sources, find_instruction
 from hlotext.atomic import write_text
 from hlotext.backend.driver import stage_text
 from hlotext.console import progress, report_error
@@ -183,12 +183,8 @@ def _show(workspace: Workspace, name: str | None = None) -> Reply:
             f"// {title}",
             *(f"  {printer.instruction(x)}" for x in dict.fromkeys(others)),
         ] * bool(others)
-    origin = [
-        text
-        for text in (SourceLines(module).python_line(instruction), op_name(instruction))
-        if text
-    ]
-    return Reply("\n".join(lines + [f"// from {', '.join(origin)}"] * bool(origin)), "hlo")
+    origin = Sources(module).describe(instruction)
+    return Reply("\n".join(lines + [f"// from {origin}"] * bool(origin)), "hlo")
 
 
 @_command(":set PARAMETER VALUE")
@@ -339,7 +335,7 @@ def _cost(workspace: Workspace) -> str:
 @_command(":time")
 def _time(workspace: Workspace) -> str:
     """Time repeated calls on the device."""
-    from hlotext.analysis.profile import describe_times, time_calls
+    from hlotext.analysis.bench import describe_times, time_calls
 
     return describe_times(
         time_calls(workspace.compile().repeatable(workspace.arguments())), workspace.state.device

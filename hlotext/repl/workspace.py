@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hlotext.analysis.values import whole_signature
 from hlotext.api import module_from
-from hlotext.backend.collectives.embedded import stacked_signature
 from hlotext.backend.driver import compile_module, with_devices
 from hlotext.backend.registry import check_device
 from hlotext.data.inputs import made_up
@@ -20,9 +20,8 @@ from hlotext.ir.errors import HloError, Source, Span
 from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.ir.shapes import Shape
 from hlotext.passes.dce import remove_dead_instructions
-from hlotext.runtime.executable import Executable, Options, Signature
+from hlotext.runtime.executable import Executable, Options
 from hlotext.runtime.memory import require_memory
-from hlotext.syntax.header import device_counts
 from hlotext.syntax.parser import Parser, Scope
 from hlotext.syntax.tree import read_tree
 
@@ -117,9 +116,7 @@ class Workspace:
         return root
 
     def parameters(self) -> list[tuple[str, Shape]]:
-        replicas, partitions = device_counts(with_devices(self.module))
-        signature, count = Signature.of(self.module), replicas * partitions
-        return (stacked_signature(signature, count) if count > 1 else signature).parameters
+        return whole_signature(with_devices(self.module)).parameters
 
     def arguments(self) -> list[Array]:
         """A parameter that was not set has made-up values, which depend only on its name."""

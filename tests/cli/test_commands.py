@@ -182,3 +182,24 @@ def test_a_start_imports_nothing_it_does_not_need():
     imported = {line.rpartition("|")[2].strip() for line in listing.splitlines()}
     assert "numpy" in imported
     assert not imported & {"rich", "prompt_toolkit", "scipy", "cupy", "jax", "hlotext.backend.gpu"}
+
+
+@pytest.mark.parametrize(
+    ("stored", "status", "message"),
+    [
+        ({"out0": np.float32([11, 21, 31, 41])}, 0, "agree with"),
+        ({"out0": np.float64([11, 21, 31, 41.0001])}, 0, "agree with"),
+        ({"out0": np.array([11, 21, 31, 41])}, 0, "agree with"),
+        ({"out0": np.float32([11, 21, 31, 42])}, 1, "first at [3]: 41.0, not 42.0"),
+        ({"out0": np.float32([11, 21, 31, 42]), "rtol": 0.1}, 0, "agree with"),
+        ({"out0": np.float32([11, 21, 31, 41.001]), "rtol": 0, "atol": 0}, 1, "differs in 1"),
+        ({"out0": np.float32([11, 21, 31, np.nan])}, 1, "differs in 1"),
+        ({"out0": np.float32([11])}, 1, "is f32[4], not f32[1]"),
+        ({"out0": ONES, "out1": ONES}, 1, "has out1, but the module has 1 result"),
+        ({}, 1, "has no out0"),
+    ],
+)
+def test_expect(stored, status, message, tmp_path):
+    np.savez(tmp_path / "case", arg0=ONES, **stored)
+    done = command("hlorun", ADD, "--expect=case.npz", cwd=tmp_path, status=status)
+    assert message in done.stderr
