@@ -16,6 +16,8 @@ from hlotext.ir.shapes import Layout, Shape
 from hlotext.passes.emitter import Emitter
 
 SIZES = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 11, 15, 16, 17, 19, 31, 32, 33, 48, 65, 130]
+SMALL_SIZES = [1, 2, 2, 3, 3, 4, 5, 6, 7]
+"""Less than one vector, so that masks are constants."""
 LARGE_SIZES = [2, 3, 64, 97, 128, 200, 255, 256, 257, 385, 513, 1025, 4099, 33_000]
 """On both sides of the sizes of tiles, and enough for several threads."""
 COMMON_TYPES = (
@@ -24,7 +26,7 @@ COMMON_TYPES = (
     + ["f64", "bf16", "f16", "s8", "u8", "u16", "u32", "s64", "u64", "pred"]
 )
 RARE_TYPES = [
-    *["c64"] * 6,
+    *["c64"] * 10,
     *["c128"] * 2,
     *("s4", "u4", "s2", "u2", "s16"),
     *("f8e5m2", "f8e4m3fn", "f8e4m3fnuz", "f8e3m4", "f4e2m1fn"),
@@ -39,9 +41,10 @@ MOST_LARGE_ELEMENTS = 130_000
 def random_module(seed, is_for_xla=False):
     """XLA differs on purpose in a few corners, such as init values that are no identity."""
     source = random.Random(seed)
-    is_large = source.random() < 0.05
+    sizes = source.choices([SIZES, SMALL_SIZES, LARGE_SIZES], [65, 30, 5])[0]
+    is_large = sizes is LARGE_SIZES
     emptiness = 0.12 if source.random() < 0.15 and not is_for_xla else 0
-    maker = Maker(source, is_for_xla, is_large, emptiness)
+    maker = Maker(source, is_for_xla, sizes, emptiness)
     maker.fresh(maker.dims(), maker.dtype())
     maker.grow(source.randint(1, 4 if is_large else source.choice([3, 6, 14])))
     used = {x for i in maker.instructions for x in i.operands}
@@ -84,16 +87,18 @@ def _random_values(generator, dtype, dims, is_special):
 
 
 class Maker(Emitter):
-    def __init__(self, source, is_for_xla, is_large, emptiness, depth=0):
+    def __init__(self, source, is_for_xla, sizes, emptiness, depth=0):
         super().__init__()
         self.random, self.is_for_xla, self.depth = source, is_for_xla, depth
-        self.is_large, self.emptiness = is_large, emptiness
-        self.most = MOST_LARGE_ELEMENTS if is_large else MOST_ELEMENTS
+        self.sizes, self.is_large, self.emptiness = sizes, sizes is LARGE_SIZES, emptiness
+        self.most = MOST_LARGE_ELEMENTS if self.is_large else MOST_ELEMENTS
         self.values = []
 
     def grow(self, count):
         steps = [getattr(self, name) for name in dir(self) if name.startswith("step_")]
-        steps += [self.step_binary] * 5 + [self.step_pad, self.step_scatter]
+        steps += (
+            [self.step_binary] * 5 + [self.step_pad] * 2 + [self.step_scatter, self.step_argmax]
+        )
         steps += [self.step_reduce, self.step_normalise, self.step_dot, self.step_update] * 2
         for _ in range(count):
             x = self.values[-1] if self.random.random() < 0.6 else self.random.choice(self.values)
@@ -110,19 +115,19 @@ class Maker(Emitter):
 
     def add(self, op, *operands, shape=None, name=None):
         shape = shape or op.infer([x.shape for x in operands], None)
-        if any(leaf.size > 4 * self.most for leaf in shape.leaves()):
+        if operands and any(leaf.size > 4 * self.most for leaf in shape.leaves()):
             raise ShapeError("too large to be quick")
         return super().add(op, *operands, shape=shape, name=name)
 
     def dtype(self):
-        is_rare = self.random.random() < 0.25 and not self.is_for_xla
+        is_rare = self.random.random() < 0.3 and not self.is_for_xla
         return dtypes.named(self.random.choice(RARE_TYPES if is_rare else COMMON_TYPES))
 
     def or_empty(self, size):
         return 0 if self.random.random() < self.emptiness else size
 
     def size(self):
-        return self.or_empty(self.random.choice(LARGE_SIZES if self.is_large else SIZES))
+        return self.or_empty(self.random.choice(self.sizes))
 
     def dims(self):
         while True:
@@ -595,7 +600,7 @@ class Maker(Emitter):
 
     def inner(self, name, like, finish):
         """A computation from a tuple like these values to another such tuple."""
-        maker = Maker(self.random, self.is_for_xla, self.is_large, self.emptiness, self.depth + 1)
+        maker = Maker(self.random, self.is_for_xla, self.sizes, self.emptiness, self.depth + 1)
         state = maker.elements(maker.parameter(self.tuple(like).shape))
         maker.values = [x for x in state if x.dims] or list(state)
         maker.grow(self.random.randint(0, 4))
@@ -626,6 +631,62 @@ class Maker(Emitter):
             "condition", [start.shape], lambda b, s: b.compare("LT", *b.elements(s)[:2])
         )
         return self.elements(self.add(ops.While(condition, body), start))[2:]
+
+    def step_batched_while(self, x):
+        """As vmap writes a loop: it goes on while any member does, and the others stand still."""
+        if self.depth or not x.dims:
+            return None
+        state = [self.both(self.index(x.dims[:1], dtypes.S32), 7), x, self.other(x.dims, x.dtype)]
+
+        def finish(b, old, new):
+            goes_on = b.compare("GT", old[0], 0)
+            return [
+                b.select(b.broadcast(goes_on, y.dims, [0]), y, kept)
+                for y, kept in zip([b.minus(old[0], 1), *new[1:]], old, strict=True)
+            ]
+
+        def any_goes_on(b, s):
+            return b.reduce(ops.Or(), b.compare("GT", b.element(s, 0), 0), [0])
+
+        start = self.tuple(state)
+        condition = self.computation("condition", [start.shape], any_goes_on)
+        return self.elements(
+            self.add(ops.While(condition, self.inner("body", state, finish)), start)
+        )[1:]
+
+    def step_scan(self, x):
+        """A loop over the rows of x, which carries one row and writes each to a stack."""
+        if self.depth or not x.dims or not 0 < x.dims[0] <= 130:
+            return None
+        carry, guard = (
+            self.other(x.dims[1:], x.dtype),
+            self.random.choice([None, "select", "branch"]),
+        )
+        step = self.inner(
+            "step", [carry, carry], lambda b, old, new: [b.small(b.plus(*new)), new[1]]
+        )
+
+        def one_round(b, at, state):
+            rows, stack, old = state
+            new, row = b.elements(b.add(ops.Call(step), b.tuple([old, b.take(rows, 0, at)])))
+            is_kept = b.compare("NE", b.both(at, 3), 1)
+            if guard == "branch":
+                given = b.tuple([stack, at, row])
+                writes = b.computation(
+                    "writes",
+                    [given.shape],
+                    lambda c, s: c.put(c.element(s, 0), 0, *c.elements(s)[1:]),
+                )
+                skips = b.computation("skips", [stack.shape], lambda c, s: s)
+                return [rows, b.add(ops.Conditional((writes, skips)), is_kept, given, stack), new]
+            written = b.put(stack, 0, at, row)
+            return [
+                rows,
+                b.select(b.like(stack, is_kept), written, stack) if guard else written,
+                new,
+            ]
+
+        return self.counted_loop(x.dims[0], [x, self.other(x.dims, x.dtype), carry], one_round)[1:]
 
     def step_conditional(self, x):
         if self.depth > 1:

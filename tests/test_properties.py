@@ -1,6 +1,7 @@
 """Properties of random modules. `--hypothesis-profile=long` runs thousands."""
 
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from support import (
     COMPILED,
     EXAMPLES,
     assert_same,
+    command,
     compile_for,
     low_thresholds,
     require_device,
@@ -56,6 +58,11 @@ def test_device_equals_interpreter(name, eager_threads, seed):
     for _ in range(2):
         assert_same(run(*args), wanted)
     assert_same(tuple(args), tuple(copies))
+
+
+def test_a_sample_on_every_processor_level_with_guarded_arguments(tmp_path):
+    done = command(sys.executable, "tests/fuzz.py", 0, 300, "--save", tmp_path)
+    assert "{'passed': 300}" in done.stdout
 
 
 @given(seeds)

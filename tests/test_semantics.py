@@ -30,6 +30,9 @@ ELEMENTWISE = [
     ("exponential", "f32", [-inf, inf, nan, -200, 200], [0, inf, nan, 0, inf]),
     ("log", "f64", [0, -0.0, -1, inf, 1], [-inf, -inf, nan, inf, 0]),
     ("tanh", "f32", [-0.0, inf, -inf, nan], [-0.0, 1, -1, nan]),
+    ("exp2", "f32", [-149, 127, 128, -inf, 3], [2.0**-149, 2.0**127, inf, 0, 8]),
+    ("log2", "f64", [2.0**-1074, 2.0**29, 1, 0, inf], [-1074, 29, 0, -inf, inf]),
+    ("fma", "f64", [2, inf, 0], [3, 0, -1], [1, 1, -0.0], [7, nan, -0.0]),
     ("logistic", "f32", [-inf, inf, 0], [0, 1, 0.5]),
 ]
 CONVERSIONS = [
@@ -122,6 +125,20 @@ def test_rounding_to_bf16_and_back(device):
     with np.errstate(invalid="ignore"):
         wanted = x.astype(ml_dtypes.bfloat16)
         assert_same(run(body + " t = tuple(h, y)", device, x), (wanted, wanted.astype("f")), True)
+
+
+def test_a_new_nan_stays_one_in_every_narrow_type(device):
+    """A GPU's arithmetic gives 0x7FFFFFFF, which a careless rounding carries over into -0."""
+    types = ["bf16", "f16", "f8e5m2", "f8e4m3fn", "f8e4m3fnuz", "f8e3m4"]
+    cases = [("divide", dtype, [[0, nan], [0, 1]], dtype) for dtype in types]
+    cases += [("sqrt", dtype, [[-1, nan]], dtype) for dtype in types]
+    body, args = side_by_side(cases, 20)
+    assert all(np.isnan(x.astype("f")).all() for x in run(body, device, *args))
+    x = np.uint32([0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001]).view("f")
+    converts = ", ".join(f"{dtype}[3] convert(x)" for dtype in types)
+    with np.errstate(invalid="ignore"):
+        results = run(f"x = f32[3] parameter(0) y = tuple({converts})", device, x)
+        assert all(np.isnan(y.astype("f")).all() for y in results)
 
 
 def test_narrow_sums_accumulate_in_f32(device):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
+from hlotext.interpreter import complex_math
 from hlotext.interpreter.conversion import narrow, widen
 from hlotext.interpreter.machine import Interpreter, evaluates
 from hlotext.ir import dtypes, ops
@@ -35,7 +37,8 @@ def _extreme(pick: Function, zero_sign: Function) -> Function:
     def extreme(a: Array, b: Array) -> Any:
         if a.dtype.kind == "c":
             a_is_less = (a.real < b.real) | ((a.real == b.real) & (a.imag < b.imag))
-            return np.where(a_is_less == (pick is np.maximum), b, a)
+            takes_b = a_is_less if pick is np.maximum else ~a_is_less & (a != b)
+            return np.where((takes_b | np.isnan(b)) & ~np.isnan(a), b, a)
         if a.dtype.kind != "f":
             return pick(a, b)
         zero = np.where(zero_sign(np.signbit(a), np.signbit(b)), -abs(a), abs(a))
@@ -53,51 +56,32 @@ def _round_away(x: Array) -> Any:
     return np.where(abs(x - whole) >= 0.5, whole + np.sign(x), whole)
 
 
-def _sign(x: Array) -> Any:
-    return np.where(x == 0, x, x / abs(x) if x.dtype.kind == "c" else np.sign(x))
+def _fma(a: Array, b: Array, c: Array) -> Any:
+    if a.dtype == np.float64:
+        return np.vectorize(_exact_fma, otypes=[np.float64])(a, b, c)
+    # The product is exact in f64. An inexact sum gets an odd last bit, and so rounds only once.
+    product = a.astype(np.float64) * b
+    total = np.asarray(product + c)
+    part = total - product
+    error = (product - (total - part)) + (c - part)
+    moves = (abs(error) > 0) & (total.view(np.uint64) % 2 == 0)
+    return np.where(moves, np.nextafter(total, error * np.inf), total)
 
 
-def _power(x: Array, y: Array) -> Any:
-    return np.where((y == 0) | (x == 1), 1, np.power(x, y))
+def _exact_fma(a: float, b: float, c: float) -> float:
+    if not (a and b and math.isfinite(a) and math.isfinite(b)):
+        return a * b + c
+    if not math.isfinite(c):
+        return c
+    exact = Fraction(a) * Fraction(b) + Fraction(c)
+    try:
+        return float(exact)
+    except OverflowError:
+        return math.inf if exact > 0 else -math.inf
 
 
-def _atan2(y: Array, x: Array) -> Any:
-    if y.dtype.kind != "c":
-        return np.arctan2(y, x)
-    return -1j * np.log((x + 1j * y) / np.sqrt(x * x + y * y))
-
-
-def _log1p(x: Array) -> Any:
-    if x.dtype.kind != "c":
-        return np.log1p(x)
-    near_zero = np.log1p(x.real * (2 + x.real) + x.imag**2) / 2
-    size = np.where(abs(x) < 0.5, near_zero, np.log(np.hypot(1 + x.real, x.imag)))
-    return make_complex(size, np.arctan2(x.imag, 1 + x.real))
-
-
-def make_complex(real: Array, imaginary: Array) -> Array:
-    result = np.empty(np.broadcast(real, imaginary).shape, np.result_type(real, np.complex64))
-    result.real, result.imag = real, imaginary
-    return result
-
-
-def _quotient(a: Array, b: Array) -> Any:
-    plain = np.divide(a, b)
-    if a.dtype.kind != "c":
-        return plain
-    # Where the formula gives NaN in both parts, C's Annex G recovers an infinity or a zero.
-    lost = np.isnan(plain.real) & np.isnan(plain.imag)
-    for applies, direction, size in (
-        (np.isinf(a) & np.isfinite(b), _infinite_parts(a) * b.conj(), np.inf),
-        (np.isfinite(a) & np.isinf(b), a * _infinite_parts(b).conj(), 0.0),
-    ):
-        recovered = make_complex(direction.real * size, direction.imag * size)
-        plain = np.where(lost & applies, recovered, plain)
-    return plain
-
-
-def _infinite_parts(z: Array) -> Array:
-    return make_complex(*(np.copysign(np.isinf(part), part) for part in (z.real, z.imag)))
+def _either(on_real: Function, on_complex: Function) -> Function:
+    return lambda *args: (on_complex if args[0].dtype.kind == "c" else on_real)(*args)
 
 
 _EXACT: dict[str, Function] = {
@@ -106,9 +90,10 @@ _EXACT: dict[str, Function] = {
     "and": np.bitwise_and,
     "ceil": np.ceil,
     "clamp": lambda low, x, high: minimum(np.asarray(maximum(x, low)), high),
-    "complex": make_complex,
-    "divide": _quotient,
+    "complex": complex_math.make_complex,
+    "divide": _either(np.divide, complex_math.divide),
     "floor": np.floor,
+    "fma": _fma,
     "imag": np.imag,
     "is-finite": np.isfinite,
     "maximum": maximum,
@@ -129,20 +114,24 @@ _IN_DOUBLE: dict[str, Function] = {
     "acosh": np.arccosh,
     "asin": np.arcsin,
     "asinh": np.arcsinh,
-    "atan2": _atan2,
+    "atan2": _either(np.arctan2, complex_math.atan2),
     "atanh": np.arctanh,
-    "cbrt": lambda x: np.power(x, 1 / 3) if x.dtype.kind == "c" else np.cbrt(x),
+    "cbrt": _either(np.cbrt, complex_math.cbrt),
     "cosh": np.cosh,
     "cosine": np.cos,
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "exp2": _either(np.exp2, complex_math.exp2),
     "exponential": np.exp,
-    "exponential-minus-one": np.expm1,
+    "exponential-minus-one": _either(np.expm1, complex_math.expm1),
     "log": np.log,
-    "log-plus-one": _log1p,
-    "logistic": lambda x: 1 / (1 + np.exp(-x)),
-    "power": _power,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "sign": _sign,
+    "log-plus-one": _either(np.log1p, complex_math.log1p),
+    "log2": _either(np.log2, complex_math.log2),
+    "logistic": _either(lambda x: 1 / (1 + np.exp(-x)), complex_math.logistic),
+    "power": _either(
+        lambda x, y: np.where((y == 0) | (x == 1), 1, np.power(x, y)), complex_math.power
+    ),
+    "rsqrt": _either(lambda x: 1 / np.sqrt(x), complex_math.rsqrt),
+    "sign": _either(lambda x: np.where(x == 0, x, np.sign(x)), complex_math.sign),
     "sine": np.sin,
     "sinh": np.sinh,
     "sqrt": np.sqrt,

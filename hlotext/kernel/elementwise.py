@@ -22,10 +22,14 @@ from hlotext.kernel.expr import (
     minimum,
     select,
 )
+from hlotext.kernel.functions import FUNCTIONS
 from hlotext.kernel.values import Complex, Narrow, Value, number
+from hlotext.target import Target
 
 
-def lower_elementwise(instruction: Instruction, operands: Sequence[Value]) -> Value:
+def lower_elementwise(
+    instruction: Instruction, operands: Sequence[Value], target: Target | None = None
+) -> Value:
     op, dtype, source = instruction.op, instruction.dtype, instruction.operands[-1].dtype
     match op:
         case ops.Convert():
@@ -41,13 +45,15 @@ def lower_elementwise(instruction: Instruction, operands: Sequence[Value]) -> Va
             return values.from_storage(
                 [x.bitcast(values.storage_type(dtype)) for x in stored], dtype
             )
-        case ops.Add() | ops.Subtract() if dtype in (dtypes.F32, dtypes.F64):
+        case ops.Add() | ops.Subtract() if dtype in (dtypes.F32, dtypes.F64) and not (
+            target and target.strict
+        ):
             return _contracted(op, number(operands[0]), number(operands[1]))
         case ops.Complex():
             return Complex(number(operands[0]), number(operands[1]))
     if source.is_complex:
         parts = [operand for operand in operands if isinstance(operand, Complex)]
-        return complex_math.OPS[op.opcode](*parts)
+        return _COMPLEX[op.opcode](*parts)
     args = [number(operand) for operand in operands]
     if source.is_float:
         result = _FLOAT[op.opcode](*args)
@@ -57,7 +63,8 @@ def lower_elementwise(instruction: Instruction, operands: Sequence[Value]) -> Va
         result = _BY_WIDTH[op.opcode](source.bits, *args)
     else:
         result = _INTEGER[op.opcode](*args)
-    return values.from_registers([result], dtype, from_arithmetic=True)
+    # A processor passes an operand's NaN on, or makes one without low bits. A GPU's has them all.
+    return values.from_registers([result], dtype, bool(target and not target.warp))
 
 
 def _contracted(op: ops.Op, a: Expr, b: Expr) -> Expr:
@@ -106,10 +113,6 @@ def _reduce_precision(op: ops.ReducePrecision, value: Value, dtype: DType) -> Va
 
 def _clamp(low: Expr, x: Expr, high: Expr) -> Expr:
     return minimum(maximum(x, low), high)
-
-
-def _float_sign(x: Expr) -> Expr:
-    return select(abs(x) > 0, call("copysign", x.like(1), x), x)
 
 
 def _round_away(x: Expr) -> Expr:
@@ -211,25 +214,23 @@ _BY_WIDTH: dict[str, _Lowering] = {
     "popcnt": lambda bits, x: call("popcount", _unsigned(bits, x)).to(x.dtype),
     "mulhi": _multiply_high,
 }
-_FLOAT_PRIMITIVES = {
-    "divide": "div",
-    "remainder": "rem",
-    "power": "pow",
-    "exponential": "exp",
-    "exponential-minus-one": "expm1",
-    "log-plus-one": "log1p",
-    "sine": "sin",
-    "cosine": "cos",
-    "round-nearest-even": "round_even",
-    **{name: name for name in ("log", "sqrt", "rsqrt", "cbrt", "erf", "floor", "ceil", "tan")},
-    **{name: name for name in ("asin", "acos", "atan2", "sinh", "cosh", "tanh")},
-    **{name: name for name in ("asinh", "acosh", "atanh")},
-}
 _FLOAT: dict[str, _Lowering] = {
     **_ARITHMETIC,
-    **{opcode: partial(call, name) for opcode, name in _FLOAT_PRIMITIVES.items()},
-    "sign": _float_sign,
+    **{opcode: lowering.on_real for opcode, lowering in FUNCTIONS.items()},
+    "divide": Expr.__truediv__,
+    "remainder": partial(call, "rem"),
+    "fma": fma,
+    "floor": partial(call, "floor"),
+    "ceil": partial(call, "ceil"),
+    "round-nearest-even": partial(call, "round_even"),
     "round-nearest-afz": _round_away,
     "is-finite": lambda x: abs(x) < math.inf,
-    "logistic": lambda x: 1 / (call("exp", -x) + 1),
+}
+_COMPLEX: dict[str, Callable[..., Value]] = {
+    **complex_math.ARITHMETIC,
+    **{
+        opcode: partial(complex_math.in_f64, lowering.on_complex)
+        for opcode, lowering in FUNCTIONS.items()
+        if lowering.on_complex
+    },
 }

@@ -65,8 +65,8 @@ def decode(bits: Expr, dtype: DType) -> Expr:
 def round_to(x: Expr, dtype: DType, from_arithmetic: bool = False) -> tuple[Expr, Expr]:
     """The nearest value of the type to an f32, as an f32 and as the type's bits.
 
-    from_arithmetic promises that x was computed from values of the type, so that a NaN in it has
-    no low bits that rounding could carry into the exponent.
+    from_arithmetic promises that a processor computed x from values of the type, so that a NaN in
+    it has no low bits that rounding could carry into the exponent.
     """
     if dtype is BF16:
         bits = x.bitcast(U32)

@@ -9,6 +9,8 @@ from support import run
 FUNCTIONS = {
     "exponential": np.exp,
     "exponential-minus-one": np.expm1,
+    "exp2": np.exp2,
+    "log2": np.log2,
     "log": np.log,
     "log-plus-one": np.log1p,
     "tanh": np.tanh,

@@ -121,6 +121,11 @@ class Erf(Transcendental):
     accepts = FLOAT
 
 
+@op("exp2", 1, EACH)
+class Exp2(Transcendental):
+    """2 to the power of x, exact for a whole x."""
+
+
 @op("exponential", 1, EACH)
 class Exponential(Transcendental):
     """e to the power of x."""
@@ -166,6 +171,11 @@ class Log(Transcendental):
 @op("log-plus-one", 1, EACH)
 class LogPlusOne(Transcendental):
     """log(1 + x), accurate near 0."""
+
+
+@op("log2", 1, EACH)
+class Log2(Transcendental):
+    """The logarithm to base 2, exact for a power of two."""
 
 
 @op("logistic", 1, EACH)
@@ -394,6 +404,13 @@ _COMPARISON_TYPES = {
     Kind.FLOAT: ("FLOAT", "TOTALORDER"),
     Kind.COMPLEX: ("FLOAT",),
 }
+
+
+@op("fma", 3, EACH)
+class Fma(Elementwise):
+    """fma(x, y, z) is x * y + z, rounded once."""
+
+    accepts = FLOAT
 
 
 @op("select", 3, EACH)

@@ -39,8 +39,6 @@ _ERF_FAR = {
           1.684532261522023e-11),
 }
 # fmt: on
-_HUGE = 1e9
-"""Past this, 1 is lost beside a square."""
 
 
 def _mantissa_bits(dtype: DType) -> int:
@@ -195,36 +193,6 @@ def _erf(x: Expr) -> Expr:
     return select(size < 1, x * _polynomial(x * x, _ERF_NEAR[x.dtype]), call("copysign", far, x))
 
 
-def _hyperbolic(x: Expr, is_sine: bool) -> Expr:
-    """Far out it is exp(x / 2)^2 / 2, which overflows no sooner than the result."""
-    is_far = abs(x) > 22
-    less_one = _expm1(select(is_far, abs(x) * 0.5, abs(x)))
-    grown = less_one + 1
-    near = less_one + less_one / grown if is_sine else grown + 1 / grown
-    size = select(is_far, grown * 0.5 * grown, near * 0.5)
-    return call("copysign", size, x) if is_sine else size
-
-
-def _area(size: Expr, less_one: Expr) -> Expr:
-    """log(1 + less_one), which for a huge size is log(2 size)."""
-    is_huge = size > _HUGE
-    logarithm = _log1p(select(is_huge, size - 1, less_one))
-    return select(is_huge, logarithm + math.log(2), logarithm)
-
-
-def _asinh(x: Expr) -> Expr:
-    less_one = abs(x) + x * x / (1 + call("sqrt", fma(x, x, 1)))
-    return call("copysign", _area(abs(x), less_one), x)
-
-
-def _acosh(x: Expr) -> Expr:
-    return select(x < 1, math.nan, _area(x, x - 1 + call("sqrt", (x - 1) * (x + 1))))
-
-
-def _atanh(x: Expr) -> Expr:
-    return call("copysign", _log1p(2 * abs(x) / (1 - abs(x))) * 0.5, x)
-
-
 def _atan2(y: Expr, x: Expr) -> Expr:
     """The angle is folded into the first octant, and then to within pi/8 of zero."""
     a, b = abs(y), abs(x)
@@ -239,11 +207,6 @@ def _atan2(y: Expr, x: Expr) -> Expr:
     angle = select(is_upper, angle + low + high, angle)
     angle = select(is_steep, math.pi / 2 - angle, angle)
     return call("copysign", select(_bits(x) < 0, math.pi - angle, angle), y)
-
-
-def _other_side(x: Expr) -> Expr:
-    """Of a right triangle whose hypotenuse is 1."""
-    return call("sqrt", (1 - x) * (1 + x))
 
 
 def _quadrant(x: Expr) -> tuple[Expr, Expr, Expr]:
@@ -283,14 +246,7 @@ _BOTH: dict[str, Callable[..., Expr]] = {
     "sin": _sin,
     "cos": lambda x: _sin(x, 1),
     "tan": _tan,
-    "asin": lambda x: _atan2(x, _other_side(x)),
-    "acos": lambda x: _atan2(_other_side(x), x),
     "atan2": _atan2,
-    "sinh": lambda x: _hyperbolic(x, is_sine=True),
-    "cosh": lambda x: _hyperbolic(x, is_sine=False),
-    "asinh": _asinh,
-    "acosh": _acosh,
-    "atanh": _atanh,
     "erf": _erf,
     "cbrt": _cbrt,
     "hypot": _hypot,

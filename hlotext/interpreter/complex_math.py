@@ -1,0 +1,112 @@
+"""The complex functions that NumPy lacks, or gets wrong near the ends of the range."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from hlotext.ir.attributes import Array
+
+
+def make_complex(real: Any, imaginary: Any) -> Array:
+    result = np.empty(np.broadcast(real, imaginary).shape, np.result_type(real, np.complex64))
+    result.real, result.imag = real, imaginary
+    return result
+
+
+def _ldexp(z: Array, exponent: Any) -> Array:
+    return make_complex(np.ldexp(z.real, exponent), np.ldexp(z.imag, exponent))
+
+
+def _exponent(z: Array) -> Any:
+    return np.frexp(np.fmax(abs(z.real), abs(z.imag)))[1]
+
+
+def _times(z: Array, factor: Any) -> Array:
+    """NumPy would make the factor complex, and multiply an infinity by its zero part."""
+    return make_complex(z.real * factor, z.imag * factor)
+
+
+def _product(a: Any, b: Any) -> Any:
+    """An exact zero wins over an infinity or a NaN."""
+    return np.where((a == 0) | (b == 0), np.copysign(0, a) * np.copysign(1, b), a * b)
+
+
+def _direction(z: Array) -> Array:
+    units = make_complex(*(np.copysign(1.0 * np.isinf(part), part) for part in (z.real, z.imag)))
+    return np.where(np.isinf(z), units, z)
+
+
+def divide(a: Array, b: Array) -> Array:
+    """As in C's Annex G, an infinite operand counts as its direction."""
+    top, bottom = (_direction(np.asarray(z, np.complex128)) for z in (a, b))
+    # Halfway up the range, a small part beside a large one has as much room as it can have.
+    up, down = (
+        np.maximum(_exponent(top) - 500, 0) + np.minimum(_exponent(top), 0),
+        _exponent(bottom),
+    )
+    quotient = _ldexp(_ldexp(top, -up) / _ldexp(bottom, -down), up - down)
+    quotient = _times(quotient, np.where(np.isinf(a), np.inf, 1) * np.where(np.isinf(b), 0, 1))
+    return np.where(b == 0, _times(a, np.copysign(np.inf, b.real)), quotient)
+
+
+def sign(z: Array) -> Array:
+    inside = _ldexp(z, -_exponent(z))
+    return np.where(z == 0, z, make_complex(inside.real / abs(inside), inside.imag / abs(inside)))
+
+
+def cbrt(z: Array) -> Array:
+    third = _exponent(z) // 3
+    size, angle = np.ldexp(np.cbrt(abs(_ldexp(z, -3 * third))), third), np.angle(z) / 3
+    return make_complex(size * np.cos(angle), _product(size, np.sin(angle)))
+
+
+def exp2(z: Array) -> Array:
+    # The whole part goes on last, unrounded. Past 3000 it overflows any sine.
+    whole = np.clip(np.rint(np.nan_to_num(z.real)), -3000, 3000)
+    rest = np.exp(make_complex((z.real - whole) * np.log(2), z.imag * np.log(2)))
+    return _ldexp(rest, whole.astype(np.int32))
+
+
+def expm1(z: Array) -> Array:
+    return np.where(abs(z.real) < 1, make_complex(np.expm1(z).real, np.exp(z).imag), np.exp(z) - 1)
+
+
+def log1p(z: Array) -> Array:
+    plain = np.log(make_complex(1 + z.real, z.imag))
+    near_zero = np.log1p(z.real * (2 + z.real) + z.imag**2) / 2
+    return make_complex(np.where(abs(z) < 0.5, near_zero, plain.real), plain.imag)
+
+
+def log2(z: Array) -> Array:
+    plain = _times(np.log(z), 1 / np.log(2))
+    return make_complex(np.where(z.imag == 0, np.log2(abs(z.real)), plain.real), plain.imag)
+
+
+def logistic(z: Array) -> Array:
+    small = np.exp(np.where(z.real < 0, z, -z))
+    return divide(np.where(z.real < 0, small, 1), np.asarray(1 + small))
+
+
+def power(a: Array, b: Array) -> Array:
+    log = np.log(a)
+    real = _product(b.real, log.real) - _product(b.imag, log.imag)
+    polar = np.exp(make_complex(real, _product(b.real, log.imag) + _product(b.imag, log.real)))
+    plain = np.power(a, b)  # It is exact for small whole powers, but overflows on the way.
+    is_usual = np.isfinite(a) & np.isfinite(b) & np.isfinite(plain) & (plain != 0)
+    of_zero = np.where(b.real > 0, 0, complex(np.nan, np.nan))
+    result = np.where(a == 0, of_zero, np.where(is_usual, plain, polar))
+    return np.where((b == 0) | (a == 1), 1, result)
+
+
+def rsqrt(z: Array) -> Array:
+    return divide(np.ones_like(z), np.asarray(np.sqrt(z)))
+
+
+def atan2(y: Array, x: Array) -> Array:
+    largest = np.max([abs(part) for z in np.broadcast_arrays(x, y) for part in (z.real, z.imag)], 0)
+    x, y = (make_complex(z.real / largest, z.imag / largest) for z in (x, y))
+    radius = np.asarray(np.sqrt(x * x + y * y))
+    angle = np.log(divide(make_complex(x.real - y.imag, x.imag + y.real), radius))
+    return make_complex(angle.imag, -angle.real)
