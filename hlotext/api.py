@@ -7,10 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hlotext.collector import paused_collector
-from hlotext.ir import verifier
-from hlotext.ir.errors import Source
 from hlotext.ir.module import Module
-from hlotext.syntax import files
 
 if TYPE_CHECKING:
     from hlotext.passes.pipeline import Observer, UserPass
@@ -18,26 +15,17 @@ if TYPE_CHECKING:
 
 
 def parse(text: str | bytes, verify: bool = True, *, name: str = "<text>") -> Module:
-    """Read HLO text. Errors call it `name`."""
-    if isinstance(text, bytes):
-        text = files.decode(text, name)
-    return module_from(files.clean_source(text, name), verify)
+    """Read a module from text, or from a file's bytes. Errors call it `name`."""
+    from hlotext.readers import read_text
+
+    return read_text(text, name, verify=verify).module
 
 
-def load(path: str | os.PathLike[str], verify: bool = True) -> Module:
-    """Read a file of HLO text; `-` is standard input."""
-    return module_from(files.read_file(path), verify)
+def load(path: str | os.PathLike[str], verify: bool = True, *, module: str | None = None) -> Module:
+    """Read a file or a dump folder; `-` is standard input. `module` picks one of several."""
+    from hlotext.readers import read
 
-
-def module_from(source: Source, verify: bool = True) -> Module:
-    from hlotext.syntax.parser import check_entry_layout, parse_source
-
-    with paused_collector():
-        module = parse_source(source)
-        if verify:
-            verifier.verify(module)
-            check_entry_layout(module)
-    return module
+    return read(path, module, verify).module
 
 
 def optimize(

@@ -17,7 +17,6 @@ from hlotext.kernel.lower import body_of
 from hlotext.passes.fusion import roles
 from hlotext.passes.pipeline import Pipeline
 from hlotext.runtime.executable import Options
-from hlotext.syntax.header import device_counts
 
 
 def check_results(
@@ -54,7 +53,7 @@ def _culprit(
     try:
         target = target_of(device, options)
         fused = Pipeline(module.clone(), target, options.disable_passes, after_pass).run_all()
-        if device_counts(module) == (1, 1):
+        if module.device_counts == (1, 1):
             InterpretedModule(fused, _KernelChecker(device, options)).run(arrays)
     except _Found as found:
         return str(found)

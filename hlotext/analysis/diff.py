@@ -9,7 +9,7 @@ from hlotext.analysis.cost import shortened
 from hlotext.ir import ops
 from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.ir.patterns import major_to_minor
-from hlotext.syntax.printer import Printer
+from hlotext.ir.printer import Printer, header_attributes
 
 _LOOK_AHEAD = 3
 """How many inserted instructions in a row the matching steps over."""
@@ -121,7 +121,7 @@ def diff(old: Module, new: Module) -> str:
     lines = []
     for key in _HEADER_KEYS:
         values = [
-            module.attributes.get(key, "1" if key != _HEADER_KEYS[-1] else "{}")
+            header_attributes(module).get(key, "1" if key != _HEADER_KEYS[-1] else "{}")
             for module in (old, new)
         ]
         lines += [f"- {key}={values[0]}", f"+ {key}={values[1]}"] * (values[0] != values[1])

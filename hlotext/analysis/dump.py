@@ -11,7 +11,7 @@ from hlotext.analysis.graph import graph, to_svg
 from hlotext.atomic import write_text
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Module
-from hlotext.syntax.printer import print_module
+from hlotext.ir.printer import print_module
 
 _MOST_PAGE_NODES = 400
 _MOST_DIFFED_LINES = 20_000

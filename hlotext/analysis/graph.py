@@ -13,11 +13,11 @@ from hlotext.atomic import write_text
 from hlotext.data.display import printable
 from hlotext.ir import ops
 from hlotext.ir.errors import HloError
+from hlotext.ir.literal_text import element_texts
 from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.ir.ops.base import Trait
 from hlotext.passes.fusion import roles
 from hlotext.passes.queries import constant_array
-from hlotext.syntax.literals import element_texts
 
 _MAX_DRAWN_NODES = 2000
 """Graphviz takes minutes beyond this, and nobody can read the picture."""

@@ -9,12 +9,12 @@ from typing import Any
 
 from hlotext.analysis import work
 from hlotext.ir import ops
+from hlotext.ir.aliases import array_aliases
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.ir.shapes import AnyShape, TupleShape, data_leaves
 from hlotext.passes.fusion import roles
 from hlotext.runtime.executable import nest
-from hlotext.syntax.header import aliases
 
 MAX_STEPS = 2_000_000
 """A few lines of calls that each call the next one twice would take any time."""
@@ -49,7 +49,7 @@ class Liveness:
         arguments = tuple(self._new(entry, p, p.shape) for p in entry.parameters)
         results = self._walk(entry, arguments)
         self.steps = self.steps or [(entry, entry.root)]
-        donated = {alias.argument for alias in aliases(module)}
+        donated = {alias.argument for alias in array_aliases(module)}
         kept = [x for n, x in enumerate(_flat(arguments)) if n not in donated]
         for buffer in _flat((tuple(kept), results, *self._constants.values())):
             buffer.last = len(self.steps)

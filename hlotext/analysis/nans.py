@@ -24,9 +24,9 @@ from hlotext.ir.attributes import Array
 from hlotext.ir.module import Instruction, Module
 from hlotext.ir.ops.base import Trait
 from hlotext.ir.ops.rules import counted
+from hlotext.ir.printer import Printer
 from hlotext.ir.shapes import Shape, data_leaves
 from hlotext.runtime.executable import Signature, nest
-from hlotext.syntax.printer import Printer
 
 _CLEAN = np.int64(2**63 - 1)
 _INDEX_BITS = 36

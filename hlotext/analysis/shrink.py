@@ -172,9 +172,8 @@ def _tidy(module: Module) -> None:
     parameters = [i for i in entry.instructions if isinstance(i.op, ops.Parameter)]
     for number, parameter in enumerate(sorted(parameters, key=lambda i: vars(i.op)["number"])):
         parameter.op = ops.Parameter(number)
-    module.attributes = {
-        k: v for k, v in module.attributes.items() if k in ("replica_count", "num_partitions")
-    }
+    module.forget_signature()
+    module.attributes = {}
 
 
 def _strip(module: Module) -> None:

@@ -17,7 +17,6 @@ from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.runtime.executable import Options, Signature, nest
-from hlotext.syntax.header import device_counts
 
 ENTERING = (*CALLERS, ops.Fusion)
 """These run their computations on whole arrays, where a reducer runs on elements."""
@@ -25,7 +24,7 @@ ENTERING = (*CALLERS, ops.Fusion)
 
 def whole_signature(module: Module) -> Signature:
     """With several devices, every array has a leading axis for them."""
-    count = math.prod(device_counts(module))
+    count = math.prod(module.device_counts)
     if count == 1:
         return Signature.of(module)
     from hlotext.backend.collectives.embedded import stacked_signature
@@ -58,7 +57,7 @@ class Walker(Interpreter):
         self.plain = Interpreter(Options())
 
     def run(self, module: Module, arrays: Sequence[Array]) -> list[Array]:
-        if device_counts(module) != (1, 1):
+        if module.device_counts != (1, 1):
             raise HloError("this runs on one device, but the module has several")
         prepared(module, "interpreter", Options())
         flat = iter(arrays)

@@ -11,7 +11,6 @@ from hlotext.ir.ops.base import Trait
 from hlotext.ir.shapes import Shape
 from hlotext.passes.fusion import roles
 from hlotext.passes.loops.state import trip_count
-from hlotext.passes.loops.trip_counts import stated_trip_count
 
 VIEWS = (
     *(ops.Parameter, ops.Constant, ops.Tuple, ops.GetTupleElement, ops.Bitcast, ops.Reshape),
@@ -24,7 +23,7 @@ CALLERS = (ops.While, ops.Conditional, ops.Call, ops.AsyncStart)
 
 def rounds_of(loop: Instruction) -> int | None:
     counted = trip_count(loop)
-    return stated_trip_count(loop) if counted is None else counted
+    return loop.config.trip_count if counted is None else counted
 
 
 def flops(i: Instruction) -> int:

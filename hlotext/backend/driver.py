@@ -14,7 +14,6 @@ from hlotext.ir.module import Instruction, Module, callees_first
 from hlotext.ir.ops.base import Trait
 from hlotext.passes.queries import has_dynamic_shapes, with_trait
 from hlotext.runtime.executable import Executable, Options, Signature
-from hlotext.syntax.header import device_counts
 
 Requested = tuple[int | None, int | None]
 """The numbers of replicas and of partitions, where the user gave them."""
@@ -35,7 +34,7 @@ def compile_module(
 
         return compile_for_ranks(module, device, options, requested, communicator)
     module = with_devices(module, requested)
-    replicas, partitions = counts = device_counts(module)
+    replicas, partitions = counts = module.device_counts
     if counts == (1, 1):
         return compile_for_one(module, device, options)
     if replicas * partitions > _MAX_EMBEDDED_DEVICES:
@@ -76,7 +75,7 @@ def prepared(module: Module, device: str, options: Options) -> Module:
         from hlotext.backend.collectives.operations import check_collective
 
         for instruction in collectives:
-            check_collective(instruction, device_counts(module))
+            check_collective(instruction, module.device_counts)
     if device == "interpreter" or not has_dynamic_shapes(module):
         return module
     from hlotext.passes.dynamic_padder import pad_dynamic_shapes
@@ -100,19 +99,17 @@ def is_unpartitioned(module: Module) -> bool:
 def _is_sharded(i: Instruction) -> bool:
     if isinstance(i.op, ops.CustomCall) and i.op.custom_call_target == "Sharding":
         return True
-    notes = i.annotations
-    is_shardy = "sdy.sharding=" in notes.get("frontend_attributes", "")
-    return is_shardy or "devices=" in notes.get("sharding", "")
+    is_shardy = "sdy.sharding=" in i.annotations.get("frontend_attributes", "")
+    return is_shardy or (i.sharding is not None and i.sharding.is_tiled)
 
 
 def with_devices(module: Module, requested: Requested = (None, None)) -> Module:
     """The module, with the numbers of devices that it will run on in its header."""
-    stated = device_counts(module)
+    stated = module.device_counts
     if any(count is not None and count < 1 for count in requested):
         raise HloError("the numbers of replicas and of partitions must be at least 1")
     partitions = 1 if stated[1] > 1 and is_unpartitioned(module) else stated[1]
     counts = requested[0] or stated[0], requested[1] or partitions
     if counts == stated:
         return module
-    header = {"replica_count": str(counts[0]), "num_partitions": str(counts[1])}
-    return dataclasses.replace(module, attributes=module.attributes | header)
+    return dataclasses.replace(module, replicas=counts[0], partitions=counts[1])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,6 @@ from hlotext.cli.common import Parser, name_list, run_command
 from hlotext.console import print_changes, progress
 
 if TYPE_CHECKING:
-    from hlotext.ir.errors import Source
     from hlotext.ir.module import Module
 
 _STAGES = ("hlo", "buffer-assignment", "llvm", "asm", "cuda", "ptx")
@@ -47,34 +45,22 @@ def main(words: Sequence[str] | None = None) -> int:
 
 
 def _run(flags: argparse.Namespace) -> int:
-    from hlotext.api import module_from
     from hlotext.atomic import write_text
     from hlotext.passes.pipeline import describe_passes
-    from hlotext.syntax.files import read_file
+    from hlotext.readers import read, read_parts
 
     if flags.list_passes:
         print(describe_passes())
         return 0
-    source = read_file(flags.file)
-    parts = _split(source) if flags.split_input_file else [source]
-    text = f"\n{_SEPARATOR}\n\n".join(_stage(module_from(part), flags) for part in parts)
+    parts = (
+        read_parts(flags.file, _SEPARATOR) if flags.split_input_file else [read(flags.file).module]
+    )
+    text = f"\n{_SEPARATOR}\n\n".join(_stage(part, flags) for part in parts)
     if flags.output in (None, "-"):
         print(text, end="")
     else:
         write_text(flags.output, text)
     return 0
-
-
-def _split(source: Source) -> list[Source]:
-    from hlotext.ir.errors import Source
-    from hlotext.syntax.scanner import skip_gap
-
-    parts, lines_before = [], 0
-    for text in re.split(rf"(?m)^[ \t]*{_SEPARATOR}[ \t]*$", source.text):
-        if skip_gap(text, 0, len(text)) < len(text):
-            parts.append(Source(source.name, "\n" * lines_before + text))
-        lines_before += text.count("\n")
-    return parts
 
 
 def _stage(module: Module, flags: argparse.Namespace) -> str:
@@ -106,7 +92,7 @@ def optimize_and_dump(
 ) -> Module:
     from hlotext.analysis.dump import Dump, changed_lines
     from hlotext.api import optimize
-    from hlotext.syntax.printer import print_module
+    from hlotext.ir.printer import print_module
 
     dump = Dump(flags.dump_to, module) if flags.dump_to else None
     texts = [print_module(module, brief=True)] if shows_changes else []

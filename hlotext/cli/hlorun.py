@@ -135,10 +135,9 @@ class _Run:
     def _whole_signature(self, module: Module) -> Signature:
         from hlotext.analysis.values import whole_signature
         from hlotext.backend.support import check_runnable
-        from hlotext.syntax.header import device_counts
 
         check_runnable(module)
-        if (count := math.prod(device_counts(module))) > 1:
+        if (count := math.prod(module.device_counts)) > 1:
             self.say(f"{count} devices: every array has a leading axis with one slice for each")
         return whole_signature(module)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from hlotext.ir.attributes import Array, Literal
+from hlotext.ir.literal_text import element_texts, literal_text
 from hlotext.runtime.arguments import describe
-from hlotext.syntax.literals import element_texts, literal_text
 
 _MOST_SHOWN = 64
 _LINE = 88

@@ -35,6 +35,33 @@ class WindowDimension(NamedTuple):
 
 
 Window = tuple[WindowDimension, ...]
+WINDOW_KEYS = {
+    "size": ("size",),
+    "stride": ("stride",),
+    "pad": ("pad_low", "pad_high"),
+    "lhs_dilate": ("lhs_dilate",),
+    "rhs_dilate": ("rhs_dilate",),
+    "rhs_reversal": ("rhs_reversal",),
+}
+"""The fields that each key of `window={...}` sets."""
+
+
+class OutputAlias(NamedTuple):
+    """A part of a result that may lie in the memory of a part of a parameter or an operand."""
+
+    output: Dims
+    """A path into nested tuples, as `path` is."""
+    number: int
+    path: Dims
+    kind: str | None = None
+    """may-alias or must-alias, in a module's header."""
+
+
+class Donor(NamedTuple):
+    """A part of a parameter whose memory any result may take."""
+
+    number: int
+    path: Dims
 
 
 class ConvolutionLabels(NamedTuple):

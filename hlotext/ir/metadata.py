@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hlotext.ir.strings import quote, unquote
 
@@ -84,7 +84,7 @@ def _number(known: dict[str, str], key: str) -> int:
     return int(text) if re.fullmatch("[0-9]{1,18}", text) else 0
 
 
-def inside_call(own: Mapping[str, str], call: Mapping[str, str]) -> Mapping[str, str]:
+def inside_call(own: Mapping[str, Any], call: Mapping[str, Any]) -> Mapping[str, Any]:
     """The annotations of a callee's instruction, once it stands in place of the call.
 
     JAX names an op relative to its function, and gives no line for one in a function of its own.

@@ -5,13 +5,33 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
+from typing import Any
 
 from hlotext.ir import ops
+from hlotext.ir.attributes import Donor, OutputAlias
+from hlotext.ir.config import NO_CONFIG, Config
+from hlotext.ir.devices import Sharding
 from hlotext.ir.dtypes import DType
 from hlotext.ir.errors import Span
 from hlotext.ir.shapes import AnyShape, Shape
 
-NO_ANNOTATIONS: Mapping[str, str] = MappingProxyType({})
+NO_ANNOTATIONS: Mapping[str, Any] = MappingProxyType({})
+HEADER_KEYS = (
+    "is_scheduled",
+    "input_output_alias",
+    "buffer_donor",
+    "alias_passthrough_params",
+    "entry_computation_layout",
+    "allow_spmd_sharding_propagation_to_parameters",
+    "allow_spmd_sharding_propagation_to_output",
+    "replica_count",
+    "num_partitions",
+    "frontend_attributes",
+    "origin_recovery_table",
+    "debug_attributes",
+    "backend_config",
+)
+"""In the order in which XLA prints them."""
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -21,10 +41,11 @@ class Instruction:
     shape: AnyShape
     op: ops.Op
     operands: tuple[Instruction, ...] = ()
-    annotations: Mapping[str, str] = field(default_factory=lambda: NO_ANNOTATIONS)
-    """The attributes that any op takes (metadata, sharding, backend_config, ...), as written.
+    annotations: Mapping[str, Any] = field(default_factory=lambda: NO_ANNOTATIONS)
+    """The attributes that any op takes (metadata, sharding, backend_config, ...).
 
-    Instructions share these mappings: replace one, never change it.
+    Each prints as it was written. `sharding` is a Sharding, `backend_config` a Config, and the
+    others are text. Instructions share these mappings: replace one, never change it.
     """
     span: Span | None = None
     """Where the user wrote this instruction, or the one that it was made from."""
@@ -47,6 +68,15 @@ class Instruction:
     @property
     def dims(self) -> tuple[int, ...]:
         return self.array.dims
+
+    @property
+    def sharding(self) -> Sharding | None:
+        return self.annotations.get("sharding")
+
+    @property
+    def config(self) -> Config:
+        config: Config = self.annotations.get("backend_config", NO_CONFIG)
+        return config
 
     def __repr__(self) -> str:
         operands = ", ".join(operand.name for operand in self.operands)
@@ -102,12 +132,29 @@ class Module:
     name: str
     entry: Computation
     attributes: dict[str, str] = field(default_factory=dict)
-    """The header's `key=value` pairs, as written."""
+    """The header's `key=value` pairs that have no field below, as written."""
     source_tables: str = ""
     """FileNames, FunctionNames, FileLocations and StackFrames, as text."""
     declared: list[Computation] = field(default_factory=list)
     """The computations of the text in its order, called or not. Dead code elimination clears it."""
     attribute_spans: dict[str, Span] = field(default_factory=dict)
+    replicas: int = 1
+    partitions: int = 1
+    aliases: tuple[OutputAlias, ...] = ()
+    donors: tuple[Donor, ...] = ()
+
+    @property
+    def device_counts(self) -> tuple[int, int]:
+        return self.replicas, self.partitions
+
+    def forget_signature(self) -> None:
+        """Drops what the header says about the entry's parameters and results."""
+        self.aliases, self.donors = (), ()
+        self.attributes = {
+            key: text
+            for key, text in self.attributes.items()
+            if not key.startswith(("entry_computation_layout", "allow_spmd_sharding"))
+        }
 
     @property
     def computations(self) -> list[Computation]:
@@ -126,7 +173,7 @@ class Module:
         return replace(self, entry=copies[self.entry], attributes=attributes, declared=declared)
 
     def __str__(self) -> str:
-        from hlotext.syntax.printer import print_module  # The printer imports this file.
+        from hlotext.ir.printer import print_module  # The printer imports this file.
 
         return print_module(self)
 

@@ -78,6 +78,17 @@ class Shape:
 @dataclass(frozen=True, slots=True)
 class TupleShape:
     elements: tuple[AnyShape, ...]
+    depth: int = field(init=False, compare=False, repr=False)
+    count: int = field(init=False, compare=False, repr=False)
+    """Of the elements at all levels. Tuples share their elements, so a walk may be far slower."""
+
+    def __post_init__(self) -> None:
+        depth, count = 1, len(self.elements)
+        for element in self.elements:
+            if type(element) is TupleShape:
+                depth, count = max(depth, element.depth + 1), count + element.count
+        object.__setattr__(self, "depth", depth)
+        object.__setattr__(self, "count", count)
 
     @property
     def nbytes(self) -> int:

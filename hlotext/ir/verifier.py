@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 from hlotext.ir import ops
 from hlotext.ir.errors import HloError, ShapeError
-from hlotext.ir.limits import MAX_NESTING
+from hlotext.ir.limits import MAX_ELEMENTS, MAX_NESTING, MAX_RANK, MAX_TUPLE_ELEMENTS
 from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.ir.ops.rules import counted, fits
-from hlotext.ir.shapes import AnyShape
+from hlotext.ir.shapes import AnyShape, TupleShape
 
 
 def verify(module: Module) -> None:
@@ -46,7 +48,7 @@ def infer_shape(instruction: Instruction, stated: AnyShape | None) -> AnyShape:
         message = f"{op.opcode} needs {counted(op.arity, 'operand')}, but has {len(operands)}"
         raise HloError(message, instruction.span)
     try:
-        return op.infer([operand.shape for operand in operands], stated)
+        return within_limits(op.infer([operand.shape for operand in operands], stated))
     except ShapeError as error:
         note = error.note
         if note is None and error.operand is not None and error.operand < len(operands):
@@ -54,6 +56,21 @@ def infer_shape(instruction: Instruction, stated: AnyShape | None) -> AnyShape:
             note = (culprit.span, f"{culprit.name} is {culprit.shape}")
         joint = " " if error.message.startswith(("needs", "must", "cannot")) else ": "
         raise HloError(f"{op.opcode}{joint}{error.message}", instruction.span, note) from None
+
+
+def within_limits(shape: AnyShape) -> AnyShape:
+    if not isinstance(shape, TupleShape):
+        if len(shape.dims) > MAX_RANK:
+            raise ShapeError(f"the rank is {shape.rank}, but the limit is {MAX_RANK}")
+        if math.prod(shape.dims) > MAX_ELEMENTS:
+            raise ShapeError("the sizes multiply to more than the limit of 2^62")
+    elif shape.depth > MAX_NESTING:
+        raise ShapeError(f"tuples nest past the limit of {MAX_NESTING}")
+    elif shape.count > MAX_TUPLE_ELEMENTS:
+        raise ShapeError(
+            f"a tuple has {shape.count} elements, past the limit of {MAX_TUPLE_ELEMENTS}"
+        )
+    return shape
 
 
 def _check_structure(computation: Computation) -> None:

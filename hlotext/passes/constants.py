@@ -10,6 +10,7 @@ import numpy as np
 from hlotext.backend.support import is_elided
 from hlotext.data.inputs import made_up, parameter_number
 from hlotext.ir import ops
+from hlotext.ir.aliases import Alias, array_aliases, set_array_aliases
 from hlotext.ir.attributes import Literal
 from hlotext.ir.errors import HloError, suggestion
 from hlotext.ir.module import Instruction, Module
@@ -18,7 +19,6 @@ from hlotext.passes.emitter import Emitter
 from hlotext.passes.rewriter import Rewriter, RuleSet
 from hlotext.runtime.arguments import to_array
 from hlotext.runtime.executable import Signature
-from hlotext.syntax.header import Alias, aliases, write_aliases
 
 
 def fill_constants(module: Module, seed: int) -> Module:
@@ -63,14 +63,10 @@ def freeze(module: Module, values: Mapping[str, Any]) -> Module:
     ]
     frozen.entry = b.finish(module.entry.name, b.inline(frozen.entry, arguments))
     frozen.declared = []
-    for key in (
-        "entry_computation_layout",
-        "allow_spmd_sharding_propagation_to_parameters",
-        "buffer_donor",
-    ):
-        frozen.attributes.pop(key, None)
+    frozen.forget_signature()
     kept = {old: new for new, old in enumerate(n for n in range(len(leaves)) if n not in arrays)}
-    write_aliases(
-        frozen, [Alias(a.result, kept[a.argument]) for a in aliases(module) if a.argument in kept]
+    set_array_aliases(
+        frozen,
+        [Alias(a.result, kept[a.argument]) for a in array_aliases(module) if a.argument in kept],
     )
     return frozen

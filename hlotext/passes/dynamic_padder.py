@@ -5,6 +5,7 @@ Where a computation takes or gives a dynamic array, it then has the tuple (array
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -36,12 +37,9 @@ class Padded(NamedTuple):
 
 
 def pad_dynamic_shapes(module: Module) -> Module:
-    padded = Module(
-        module.name, _padded(module.entry, module.entry.root.shape), dict(module.attributes)
-    )
-    for key in ("entry_computation_layout", "input_output_alias"):
-        padded.attributes.pop(key, None)
-    padded.source_tables = module.source_tables
+    entry = _padded(module.entry, module.entry.root.shape)
+    padded = dataclasses.replace(module, entry=entry, declared=[])
+    padded.forget_signature()
     return padded
 
 

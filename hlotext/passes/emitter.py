@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,13 +26,13 @@ class Emitter(Builder):
         return self.add(op, *operands, shape=shape)
 
     def inline(
-        self, computation: Computation, arguments: State, call: Mapping[str, str] = NO_ANNOTATIONS
+        self, computation: Computation, arguments: State, call: Mapping[str, Any] = NO_ANNOTATIONS
     ) -> Instruction:
         """`call` holds the annotations of the call, whose scope and source line the copies take."""
         return self.copy_instructions(computation, arguments, call)[computation.root]
 
     def copy_instructions(
-        self, computation: Computation, arguments: State, call: Mapping[str, str] = NO_ANNOTATIONS
+        self, computation: Computation, arguments: State, call: Mapping[str, Any] = NO_ANNOTATIONS
     ) -> dict[Instruction, Instruction]:
         copies: dict[Instruction, Instruction] = {}
         for old in computation.instructions:

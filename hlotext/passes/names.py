@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from hlotext.ir.module import Module
+from hlotext.ir.printer import unique_names
 from hlotext.passes.queries import control_computations
-from hlotext.syntax.printer import unique_names
 
 
 def name_uniquely(module: Module) -> bool:

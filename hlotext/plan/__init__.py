@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeGuard
 
+from hlotext.ir.aliases import Alias
 from hlotext.ir.module import Instruction, Module
 from hlotext.plan.allocation import allocate
 from hlotext.plan.builder import PlanBuilder
 from hlotext.plan.coalescing import coalesce
 from hlotext.plan.steps import Copy, Loop, Plan, Routine, Step, all_steps
-from hlotext.syntax.header import Alias
 
 _LARGE_COPY = 4096
 _LEAST_ROUNDS = 4

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from hlotext.ir import ops
+from hlotext.ir.aliases import Alias
 from hlotext.ir.attributes import Array, Literal
 from hlotext.ir.module import Computation, Instruction
 from hlotext.ir.shapes import data_leaves
 from hlotext.passes.loops import state as loop_state
-from hlotext.passes.loops.trip_counts import stated_trip_count
 from hlotext.plan.schedule import schedule
 from hlotext.plan.steps import (
     Branch,
@@ -32,7 +32,6 @@ from hlotext.plan.steps import (
 )
 from hlotext.runtime.executable import nest
 from hlotext.runtime.memory import aligned_block
-from hlotext.syntax.header import Alias
 
 Tree = Any
 """A Stored, a tuple of trees, or None for a token."""
@@ -182,7 +181,7 @@ class PlanBuilder:
         return inner, result
 
     def _while(self, i: Instruction, op: ops.While, start: Tree) -> Tree:
-        count, is_doubled = stated_trip_count(i), i in self._doubled
+        count, is_doubled = i.config.trip_count, i in self._doubled
         if count and is_doubled:
             count, is_odd = divmod(count, 2)
             start = self._computation(op.body, [start]) if is_odd else start

@@ -18,7 +18,7 @@ _ELIDED = "constant({...})"
 class Converted(NamedTuple):
     text: str
     """HLO without the data of its large constants, which is slow to print and to parse."""
-    proto: bytes
+    proto: bytes | memoryview
     """The HloModuleProto that holds that data. Empty where nothing is left out."""
 
 
@@ -44,10 +44,9 @@ def _printed(module: Any, sources: bool) -> Converted:
 
 
 def main(form: str) -> None:
+    data = sys.stdin.buffer.read()
     try:
-        converted = {"stablehlo": from_stablehlo, "proto": from_proto}[form](
-            sys.stdin.buffer.read()
-        )
+        converted = from_proto(data) if form == "proto" else from_stablehlo(data)
     except Exception as error:  # jaxlib's own kind cannot be named before it is imported.
         sys.stdout.buffer.write(str(error).encode(errors="replace"))
         sys.exit(1)

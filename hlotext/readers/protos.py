@@ -7,7 +7,7 @@ ValueError.
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -94,8 +94,10 @@ def _is_module(message: Message) -> bool:
     return _COMPUTATIONS in message and bytes(message.data(_ENTRY_NAME)[:1]) > b" "
 
 
-def fill_constants(module: Module, proto: bytes) -> None:
+def fill_constants(module: Module, proto: bytes | memoryview) -> None:
     """Gives each constant that the text left out its data from the module's proto."""
+    if not proto:
+        return
     elided = {
         (computation.name, i.name): i
         for computation in module.declared
@@ -135,8 +137,8 @@ def _literal(data: memoryview, depth: int = 0) -> Literal:
     if sorted(order) != list(range(len(dims))):
         raise ValueError("a literal's layout does not name each axis once")
     array = flat.reshape([dims[axis] for axis in order]).transpose(np.argsort(order))
-    sizes = literal.integers(_DYNAMIC_SIZES).tolist()[: len(dims)]
-    array = np.array(array[(*map(slice, sizes), ...)], order="C")
+    held: Any = map(slice, literal.integers(_DYNAMIC_SIZES).tolist()[: len(dims)])
+    array = np.array(array[tuple(held)], order="C")
     array.flags.writeable = False
     return Literal(array)
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from hlotext.ir.errors import HloError, Source
+from hlotext.ir.errors import HloError, Source, Span
 from hlotext.ir.module import Module
 from hlotext.readers import jaxlib_converters, protos
 from hlotext.readers.jaxlib_converters import Converted
+from hlotext.syntax.modules import parse_module
 
 
 def module_from_stablehlo(code: bytes | str, name: str, sources: bool = True) -> Module:
@@ -20,9 +21,10 @@ def module_from_stablehlo(code: bytes | str, name: str, sources: bool = True) ->
 
 
 def converted_module(converted: Converted, name: str, verify: bool = True) -> Module:
-    from hlotext.api import module_from
-
-    module = module_from(Source(f"{name} (as HLO)", converted.text), verify)
-    if converted.proto:
+    source = Source(f"{name} (as HLO)", converted.text)
+    module = parse_module(Span(source, 0, len(source.text)), verify)
+    try:
         protos.fill_constants(module, converted.proto)
+    except ValueError as error:
+        raise HloError(f"{name} has a damaged constant: {error}") from None
     return module

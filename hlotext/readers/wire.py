@@ -92,7 +92,7 @@ def _unpacked(data: memoryview) -> Array:
     for count in range(_LONGEST_VARINT):
         byte = codes.take(places, mode="clip") * is_open
         values |= (byte & 127).astype(np.uint64) << np.uint64(7 * count)
-        is_open = byte >> 7
+        is_open &= byte >> 7
         if not is_open.any():
             return values
         places += 1

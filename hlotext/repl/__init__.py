@@ -19,13 +19,9 @@ def run_repl(path: str | None, device: str) -> int:
         return Terminal(workspace).run(path)
     if path:
         print(execute(workspace, f":load {path!r}").text)
-    from hlotext.syntax.files import decode
+    from hlotext.readers.files import decode
 
-    lines = (
-        sys.stdin
-        if sys.stdin.isatty()
-        else decode(sys.stdin.buffer.read(), "the script").splitlines()
-    )
+    lines = sys.stdin if sys.stdin.isatty() else decode(sys.stdin.buffer.read()).splitlines()
     return _run_script(workspace, lines)
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import hlotext
 from hlotext.analysis.sources import Sources, find_instruction
+from hlotext.api import load, parse
 from hlotext.atomic import write_text
 from hlotext.backend.driver import stage_text
 from hlotext.console import progress, report_error
@@ -21,15 +22,15 @@ from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError, suggestion
 from hlotext.ir.module import Instruction, Module
 from hlotext.ir.ops.rules import counted
+from hlotext.ir.printer import Printer, print_module
+from hlotext.readers.files import clean_source
 from hlotext.repl.op_help import explain_op
 from hlotext.repl.statements import statements
 from hlotext.repl.workspace import State, Workspace
 from hlotext.runtime.executable import Options
 from hlotext.runtime.memory import format_bytes
-from hlotext.syntax.files import clean_source, read_file
 from hlotext.syntax.literals import read_literal
 from hlotext.syntax.parser import has_computations
-from hlotext.syntax.printer import Printer, print_module
 from hlotext.syntax.scanner import NAME, skip_gap, without_comments
 
 
@@ -92,7 +93,7 @@ def execute(workspace: Workspace, text: str, line_number: int = 1) -> Reply:
     if not has_computations(source.text):
         return _instruction_reply(workspace, workspace.append(source))
     if re.search(r"(?m)^\s*(?:HloModule|ENTRY)\b", without_comments(source.text)):
-        workspace.load(source)
+        workspace.load(parse(source.text, name=source.name))
         return Reply(_summary(workspace.module))
     return Reply(f"defined {', '.join(c.name for c in workspace.define(source))}")
 
@@ -150,7 +151,7 @@ def _summary(module: Module) -> str:
 @_command(":load FILE")
 def _load(workspace: Workspace, path: str) -> str:
     """Read a module from a file."""
-    workspace.load(read_file(os.path.expanduser(path)))
+    workspace.load(load(os.path.expanduser(path)))
     return _summary(workspace.module)
 
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 import zlib
 from typing import NamedTuple
 
 import numpy as np
 
 from hlotext.analysis.values import whole_signature
-from hlotext.api import module_from
 from hlotext.backend.driver import compile_module, with_devices
 from hlotext.backend.registry import check_device
 from hlotext.data.inputs import made_up
@@ -24,10 +22,6 @@ from hlotext.runtime.executable import Executable, Options
 from hlotext.runtime.memory import require_memory
 from hlotext.syntax.parser import Parser, Scope
 from hlotext.syntax.tree import read_tree
-
-_SIGNATURE_KEYS = re.compile(
-    "entry_computation_layout|input_output_alias|buffer_donor|allow_spmd.*"
-)
 
 
 class State(NamedTuple):
@@ -70,8 +64,8 @@ class Workspace:
         check_device(device)
         self.state = self.state._replace(device=device)
 
-    def load(self, source: Source) -> None:
-        self.change(State(module_from(source), device=self.state.device))
+    def load(self, module: Module) -> None:
+        self.change(State(module, device=self.state.device))
 
     def _computations(self) -> list[Computation]:
         module = self.state.module
@@ -108,9 +102,7 @@ class Workspace:
         module = dataclasses.replace(
             old or Module("repl", entry), entry=entry, declared=self._computations()
         )
-        module.attributes = {
-            k: v for k, v in module.attributes.items() if not _SIGNATURE_KEYS.fullmatch(k)
-        }
+        module.forget_signature()
         verifier.verify(module)
         self.change(self.state._replace(module=module, helpers=()))
         return root

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from hlotext.ir.aliases import Alias, array_aliases
 from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Module
 from hlotext.runtime.executable import Options, Signature
-from hlotext.syntax.header import Alias, aliases
 
 
 def donations(module: Module, options: Options) -> list[Alias]:
-    found = aliases(module) if options.donate else []
+    found = array_aliases(module) if options.donate else []
     if any(len(set(side)) < len(found) for side in zip(*found, strict=True)):
         at = module.attribute_spans.get("input_output_alias")
         raise HloError("input_output_alias names an output or a parameter twice", at)

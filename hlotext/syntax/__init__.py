@@ -1,1 +1,1 @@
-"""HLO text, read and written."""
+"""Reads HLO text."""

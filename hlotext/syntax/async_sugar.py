@@ -23,14 +23,3 @@ def start_of(
     callee = Computation("async_wrapped", [*parameters, root], root, thread, at)
     callee.is_sugar = True
     return ops.AsyncStart(callee, thread)
-
-
-def wrapped_by(instruction: Instruction) -> Instruction | None:
-    """The one instruction inside, if this async instruction was written in the short form."""
-    while isinstance(instruction.op, ops.AsyncUpdate | ops.AsyncDone) and instruction.operands:
-        instruction = instruction.operands[0]
-    if not isinstance(instruction.op, ops.AsyncStart):
-        return None
-    callee = instruction.op.calls
-    is_whole = [*callee.root.operands, callee.root] == callee.instructions
-    return callee.root if callee.is_sugar and is_whole else None

@@ -1,4 +1,4 @@
-"""The values of constants, from text and to text."""
+"""The values of constants. They can be millions, so they do not go through Lark."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ from hlotext.ir import dtypes
 from hlotext.ir.attributes import Array, Literal
 from hlotext.ir.dtypes import DType
 from hlotext.ir.errors import HloError
+from hlotext.ir.literal_text import MANTISSA_BITS
 from hlotext.ir.shapes import UNBOUNDED, AnyShape, Shape, TupleShape
 from hlotext.syntax.scanner import without_comments
+from hlotext.syntax.shape_text import read_shape
 
 _REAL = r"-?nan\(\w*\)|[^\s,{}()]++"
 _SCALAR = re.compile(_REAL)
@@ -21,19 +23,19 @@ _FLOAT = re.compile(r"-?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|inf|
 _INTEGER = re.compile(r"-?[0-9]{1,20}")
 _FILLER = re.compile(r"[\s,]+")
 _ELIDED = re.compile(r"\{\s*\.\.\.\s*\}")
+_REPEATED_SHAPE = re.compile(
+    r"\w+\[[^]]*\](?:\{[0-9,]*\}(?=\s*\{))?|\((?:[\s,()]|\w+\[[^]]*\])*\)(?=\s*\()"
+)
 _LARGEST_BARE_VALUE = 1 << 24
 """XLA takes a value without braces as the first element of an array, and zeros for the rest."""
 _TRUTH = {"true": "1", "false": "0"}
-_MANTISSA_BITS = {
-    **{dtypes.F16: 10, dtypes.BF16: 7, dtypes.F32: 23, dtypes.F64: 52},
-    **{dtypes.F8E5M2: 2, dtypes.F8E4M3: 3, dtypes.F8E3M4: 4},
-}
-"""Of the types whose NaNs have a payload."""
 
 
 def read_literal(text: str, shape: AnyShape) -> Literal:
     """Errors have no place yet."""
     text = without_comments(text).strip()
+    if "[" in text:
+        text = _without_shape(text, shape)
     if isinstance(shape, TupleShape):
         return _read_tuple(text, shape)
     if not shape.dtype.has_data or UNBOUNDED in shape.dims:
@@ -45,6 +47,7 @@ def read_literal(text: str, shape: AnyShape) -> Literal:
     if len(words) == 1 and "{" not in text and 0 < shape.size <= _LARGEST_BARE_VALUE:
         array = np.zeros(shape.dims, shape.dtype.numpy)
         array.flat[0] = _read_values(words, shape.dtype)[0]
+        array.flags.writeable = False
         return Literal(array)
     if len(words) != shape.size:
         each = ", each as (real, imaginary)" if shape.dtype.is_complex else ""
@@ -53,6 +56,16 @@ def read_literal(text: str, shape: AnyShape) -> Literal:
     array = _read_values(words, shape.dtype).reshape(shape.dims)
     array.flags.writeable = False
     return Literal(array)
+
+
+def _without_shape(text: str, shape: AnyShape) -> str:
+    """Until 2019 a constant's shape was repeated before its value."""
+    repeated = _REPEATED_SHAPE.match(text)
+    if repeated is None:
+        return text
+    if isinstance(shape, Shape) and read_shape(repeated[0]) != shape:
+        raise HloError(f"the constant is written as both {shape} and {repeated[0][:80]}")
+    return text[repeated.end() :].strip()
 
 
 def _check_braces(found: str, shape: Shape) -> None:
@@ -127,66 +140,9 @@ def _is_unsigned_gap(dtype: DType, word: str) -> bool:
 
 
 def _set_payload(values: Array, index: int, word: str, dtype: DType) -> None:
-    bits = _MANTISSA_BITS.get(dtype, 0)
+    bits = MANTISSA_BITS.get(dtype, 0)
     digits = re.fullmatch(r"-?nan\(0x([0-9a-fA-F]{1,16})\)", word)
     if not digits or not 0 < int(digits[1], 16) < 1 << bits:
         raise HloError(f"the payload of {word[:30]} does not fit a NaN of {dtype}")
     codes = values.view(f"u{dtype.nbytes}")
     codes[index] = int(codes[index]) >> bits << bits | int(digits[1], 16)
-
-
-def literal_text(literal: Literal) -> str:
-    value = literal.value
-    if value is None:
-        return "{...}"
-    if isinstance(value, tuple):
-        return f"({', '.join(map(literal_text, value))})"
-    dims = value.shape
-    if 0 in dims:
-        dims = dims[: dims.index(0)]
-        words = ["{}"] * int(np.prod(dims))
-    else:
-        words = element_texts(value.ravel())
-    for size in reversed(dims):
-        words = [f"{{{', '.join(words[at : at + size])}}}" for at in range(0, len(words), size)]
-    return words[0]
-
-
-def element_texts(flat: Array) -> list[str]:
-    dtype = dtypes.from_numpy(flat.dtype)
-    assert dtype is not None
-    if dtype.is_complex:
-        pairs = zip(element_texts(flat.real.copy()), element_texts(flat.imag.copy()), strict=True)
-        return [f"({real}, {imaginary})" for real, imaginary in pairs]
-    if dtype.is_pred:
-        return ["true" if value else "false" for value in flat.tolist()]
-    if dtype.is_integer:
-        return list(map(str, (flat.astype(np.int8) if dtype.bits < 8 else flat).tolist()))
-    with np.errstate(all="ignore"):
-        return _float_texts(flat, dtype)
-
-
-def _float_texts(flat: Array, dtype: DType) -> list[str]:
-    """Each with few digits, but enough to be read back as the same bits."""
-    exact = flat.astype(np.float64)
-    words = np.empty(len(flat), object)
-    open_ = np.flatnonzero(~np.isnan(exact))
-    for digits in {64: (15, 16), 32: (6, 7, 8, 9)}.get(dtype.bits, (3, 4, 5)):
-        words[open_] = [f"{value:.{digits}g}" for value in exact[open_].tolist()]
-        read_back = words[open_].astype(np.float64).astype(flat.dtype).astype(np.float64)
-        open_ = open_[read_back != exact[open_]]
-    words[open_] = list(map(repr, exact[open_].tolist()))
-    words[words == "-0"] = "-0.0"  # XLA reads -0 as an integer, which has no sign.
-    codes = flat.view(f"u{dtype.nbytes}")
-    for index in np.flatnonzero(np.isnan(exact)):
-        words[index] = _nan_text(int(codes[index]), dtype)
-    return list(words)
-
-
-def _nan_text(code: int, dtype: DType) -> str:
-    has_sign = not dtype.name.endswith(("fnuz", "fnu"))
-    text = "-nan" if has_sign and code >> dtype.bits - 1 else "nan"
-    bits = _MANTISSA_BITS.get(dtype)
-    if bits is None or code % (1 << bits) == 1 << bits - 1:
-        return text
-    return f"{text}({code % (1 << bits):#x})"

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from hlotext.ir import dtypes, ops
+from hlotext.ir.attribute_text import form_name
+from hlotext.ir.config import Config
 from hlotext.ir.errors import HloError, Source, Span, suggestion
 from hlotext.ir.limits import MAX_NESTING
-from hlotext.ir.module import NO_ANNOTATIONS, Computation, Instruction, Module
+from hlotext.ir.module import HEADER_KEYS, NO_ANNOTATIONS, Computation, Instruction, Module
 from hlotext.ir.ops.rules import fits
 from hlotext.ir.shapes import AnyShape, TupleShape
 from hlotext.ir.strings import unquote
 from hlotext.ir.verifier import infer_shape
-from hlotext.syntax import async_sugar
-from hlotext.syntax.attribute_text import ANNOTATIONS, FORMS, form_name, read_value
+from hlotext.syntax import async_sugar, header, other_versions
 from hlotext.syntax.literals import read_literal
-from hlotext.syntax.scanner import COMMENT, NAME, STRING, Token, skip_gap, without_comments
+from hlotext.syntax.scanner import NAME, Token, skip_gap, without_comments
 from hlotext.syntax.shape_text import read_shape
 from hlotext.syntax.tree import (
     ComputationNode,
@@ -30,23 +32,22 @@ from hlotext.syntax.tree import (
     TupleNode,
     read_tree,
 )
+from hlotext.syntax.values import RULES, read_config, read_value
 
 T = TypeVar("T")
 
-HEADER_KEYS = (
-    "entry_computation_layout",
-    "is_scheduled",
-    "replica_count",
-    "num_partitions",
-    "input_output_alias",
-    "buffer_donor",
-    "alias_passthrough_params",
-    "frontend_attributes",
-    "allow_spmd_sharding_propagation_to_parameters",
-    "allow_spmd_sharding_propagation_to_output",
-    "origin_recovery_table",
-    "debug_attributes",
+ANNOTATIONS = frozenset(
+    {
+        "metadata",
+        "sharding",
+        "backend_config",
+        "frontend_attributes",
+        "origin",
+        "statistics",
+        "parameter_replication",
+    }
 )
+"""Any instruction takes these."""
 _HAS_COMPUTATIONS = re.compile(
     rf"(?:HloModule|ENTRY|FileNames)\b|%?{NAME}\s*+(?:\{{|\(\s*+(?:\)\s*+->|%?{NAME}\s*+:))"
 )
@@ -60,28 +61,16 @@ class Scope:
         self.instructions: list[Instruction] = []
         self.names: dict[str, Instruction] = {}
         self.root: Instruction | None = None
-        self.takes_any_name = False
-        """Whether an unknown operand with a shape becomes the next parameter."""
-        self.parameter_count = 0
+        self.undefined: list[Instruction] | None = None
+        """In an excerpt, the operands that it does not define. They become parameters."""
 
     def add(self, instruction: Instruction) -> Instruction:
         self.instructions.append(instruction)
         return instruction
 
 
-def has_computations(text: str) -> bool:
-    return bool(_HAS_COMPUTATIONS.match(text, skip_gap(text, 0, len(text))))
-
-
-def parse_source(source: Source) -> Module:
-    whole = Span(source, 0, len(source.text))
-    parser = Parser(source)
-    if has_computations(source.text):
-        return parser.module(read_tree(whole, "module"))
-    scope = Scope()
-    scope.takes_any_name = True
-    root = parser.instruction(read_tree(whole, "lone"), scope)
-    return Module("module", Computation("main", scope.instructions, root))
+def has_computations(text: str, start: int = 0) -> bool:
+    return bool(_HAS_COMPUTATIONS.match(text, skip_gap(text, start, len(text))))
 
 
 class Parser:
@@ -89,6 +78,7 @@ class Parser:
         self.source = source
         self.computations = dict(known or {})
         self._ops: dict[tuple[Any, ...], ops.Op] = {}
+        self._sources: dict[tuple[str, str, int], ops.Op] = {}
         self._depth = 0
 
     def module(self, node: ModuleNode) -> Module:
@@ -107,9 +97,21 @@ class Parser:
             name, attributes = node.header
             module.name = name.value
             for key, token in self._by_key(attributes, HEADER_KEYS, "a module").items():
-                module.attributes[key] = token.value[1]
-                module.attribute_spans[key] = self._value_span(token)
+                header.set_attribute(module, key, self._value_span(token))
         return module
+
+    def excerpt(self, nodes: list[InstructionNode]) -> Module:
+        scope = Scope()
+        scope.undefined = []
+        for node in nodes:
+            self.instruction(node, scope)
+        written = set(scope.instructions) - set(scope.undefined)
+        taken = {i.op.number for i in written if isinstance(i.op, ops.Parameter)}
+        free = (number for number in itertools.count() if number not in taken)
+        for parameter in scope.undefined:
+            parameter.op = ops.Parameter(next(free))
+        entry = Computation("main", scope.instructions, scope.root or scope.instructions[-1])
+        return Module("module", entry)
 
     def computation(self, node: ComputationNode) -> Computation:
         name, span = node.head.value[0], self._span(node.head)
@@ -147,7 +149,7 @@ class Parser:
         if opcode in ("constant", "parameter"):
             operands: tuple[Instruction, ...] = ()
             self._by_key(own, [], opcode)
-            op = self._at(head, _read_source_op, opcode, head.value[1], shape)
+            op = self._source_op(head, shape)
         else:
             operands = self._operands(call, scope)
             op = self._op(opcode, head, own, operands, shape)
@@ -157,6 +159,17 @@ class Parser:
         if target:
             self._define(instruction, is_root, scope)
         return scope.add(instruction)
+
+    def _source_op(self, call: Token, shape: AnyShape | None) -> ops.Op:
+        """A parameter or a constant. A dump has the same few, such as 0 and 1, by the thousand."""
+        opcode, text = call.value
+        key = opcode, text, id(shape)
+        if key in self._sources:
+            return self._sources[key]
+        op = self._at(call, _read_source_op, opcode, text, shape)
+        if "..." not in text:  # Two constants whose data is left out are not known to be equal.
+            self._sources[key] = op
+        return op
 
     def _define(self, instruction: Instruction, is_root: bool, scope: Scope) -> None:
         name, span = instruction.name, instruction.span
@@ -199,11 +212,10 @@ class Parser:
         name, *indices = node.name.value.lstrip("%").split("#")
         shape, span = None if node.shape is None else self.shape(node.shape), self._span(node.name)
         if name not in scope.names:
-            if not scope.takes_any_name or shape is None:
+            if scope.undefined is None or shape is None:
                 raise _unknown_operand(name, span, scope)
-            number = ops.Parameter(scope.parameter_count)
-            scope.names[name] = scope.add(Instruction(name, shape, number, span=span))
-            scope.parameter_count += 1
+            scope.names[name] = scope.add(Instruction(name, shape, ops.Parameter(0), span=span))
+            scope.undefined.append(scope.names[name])
         value = scope.names[name]
         for index in indices:
             op = ops.GetTupleElement(int(index[:20]))
@@ -216,7 +228,7 @@ class Parser:
 
     def _sort_attributes(
         self, opcode: str, tokens: list[Token], scope: Scope
-    ) -> tuple[list[Token], Mapping[str, str], tuple[Instruction, ...]]:
+    ) -> tuple[list[Token], Mapping[str, Any], tuple[Instruction, ...]]:
         """The op's own attributes, the annotations, and the control predecessors."""
         own, annotations, after = [], {}, ()
         for token in tokens:
@@ -226,23 +238,27 @@ class Parser:
             if key == "control-predecessors":
                 after = self._predecessors(token, scope)
             elif key in ANNOTATIONS and (key, opcode) != ("backend_config", "custom-call"):
-                annotations[key] = text
+                annotations[key] = text if key == "metadata" else self._annotation(opcode, token)
             else:
                 own.append(token)
         return own, annotations or NO_ANNOTATIONS, after
 
-    def _predecessors(self, token: Token, scope: Scope) -> Any:
-        names = self._names(token)
-        for name in names:
-            if name not in scope.names:
-                raise _unknown_operand(name, self._value_span(token), scope)
-        return tuple(scope.names[name] for name in names)
+    def _annotation(self, opcode: str, token: Token) -> Any:
+        key, text = token.value
+        if key == "sharding":
+            return self._at(token, read_value, "sharding", text, key)
+        if key != "backend_config":
+            return text
+        return self._at(token, read_config, text) if opcode in ("fusion", "while") else Config(text)
 
-    def _names(self, token: Token) -> list[str]:
-        key, text = token.value[0], without_comments(token.value[1])
-        if not re.fullmatch(rf"\{{\s*(?:%?{NAME}\s*(?:,\s*%?{NAME}\s*)*)?\}}", text):
-            raise HloError(f"{key} needs names in braces", self._value_span(token))
-        return re.findall(NAME, text)
+    def _predecessors(self, token: Token, scope: Scope) -> Any:
+        found = []
+        for word in read_tree(self._value_span(token), "names"):
+            name = word.value.removeprefix("%")
+            if name not in scope.names:
+                raise _unknown_operand(name, self._span(word), scope)
+            found.append(scope.names[name])
+        return tuple(found)
 
     def _op(
         self,
@@ -256,6 +272,14 @@ class Parser:
         if key in self._ops:
             return self._ops[key]
         at = Span(self.source, head.start, head.start + len(opcode))
+        if opcode == "compare" and (order := [t for t in attributes if t.value[0] == "order"]):
+            rest = [token for token in attributes if token is not order[0]]
+            op = self._read_op(ops.Compare, rest, at)
+            return other_versions.with_order(op, order[0].value[1], operands, at)
+        if opcode in other_versions.COMPARISONS:
+            self._by_key(attributes, [], opcode)
+            return ops.Compare(other_versions.COMPARISONS[opcode])
+        opcode = other_versions.OPCODES.get(opcode, opcode)
         if opcode in ops.BY_OPCODE:
             self._ops[key] = op = self._read_op(ops.BY_OPCODE[opcode], attributes, at)
             return op
@@ -271,10 +295,6 @@ class Parser:
 
     def _read_op(self, kind: type[ops.Op], attributes: list[Token], at: Span) -> ops.Op:
         given = self._by_key(attributes, [*kind.fields, *_OTHER_KEYS.get(kind, ())], kind.opcode)
-        if kind is ops.Compare and "order" in given:
-            order = given.pop("order")
-            if order.value[1] == "TOTAL":
-                return self._read_op(kind, [*given.values()], at).replace(type="TOTALORDER")
         values = {
             name: self._value(given[name], form_name(field.type))
             for name, field in kind.fields.items()
@@ -294,6 +314,7 @@ class Parser:
         for token in tokens:
             key = token.value[0]
             at = Span(self.source, token.start, token.start + len(key))
+            key = key if key in keys else other_versions.ATTRIBUTES.get(key, key)
             if key not in keys:
                 hint = suggestion(key, [*keys, *ANNOTATIONS])
                 hint = hint or (f"; it takes {', '.join(keys)}" if keys else "")
@@ -308,45 +329,35 @@ class Parser:
         if form == "Computation":
             return self._callee(token)
         if form == "tuple[Computation, ...]":
-            return tuple(map(self._callee, self._list_items(token)))
+            at = self._value_span(token)
+            return tuple(self._computation_at(node, at) for node in read_tree(at, "callees"))
         if form == "AnyShape":
             return self.shape(read_tree(self._value_span(token), "one_shape"))
         if form == "tuple[AnyShape, ...]":
             return tuple(map(self.shape, read_tree(self._value_span(token), "shapes")))
-        text = text if form in ("Text", "str") else without_comments(text)
-        return self._at(token, read_value, key, text, FORMS[form])
-
-    def _list_items(self, token: Token) -> Iterator[Token]:
-        """Each name or body of a list in braces, as an attribute of its own."""
-        (key, text), offset, depth, start = token.value, self._value_span(token).start, 0, 0
-        if text.count("{") < 2:
-            self._names(token)
-        for part in _LIST_PART.finditer(text):
-            depth += part[0] == "{"
-            start = part.start() if depth == 1 or (depth, part[0]) == (2, "{") else start
-            if (depth, part[0]) == (2, "}") or (depth == 1 and part["name"]):
-                yield Token(
-                    token.type, (key, text[start : part.end()]), offset + start, offset + part.end()
-                )
-            depth -= part[0] == "}"
+        return text if form == "Text" else self._at(token, read_value, RULES[form], text, key)
 
     def _callee(self, token: Token) -> Computation:
-        text = token.value[1]
-        if not text.startswith("{"):
-            return self._named_callee(text.removeprefix("%"), token)
-        span = self._value_span(token)
+        text, at = token.value[1], self._value_span(token)
+        if text.startswith("{"):
+            return self._computation_at(read_tree(at, "body"), at)
+        return self._named_callee(text, at)
+
+    def _computation_at(self, node: Token | list[InstructionNode], at: Span) -> Computation:
+        if isinstance(node, Token):
+            return self._named_callee(node.value, self._span(node))
         self._depth += 1
         if self._depth > MAX_NESTING:
-            raise HloError(f"computations nest past the limit of {MAX_NESTING}", span)
-        computation = self._body("_", read_tree(span, "body"), span)
+            raise HloError(f"computations nest past the limit of {MAX_NESTING}", at)
+        computation = self._body("_", node, at)
         self._depth -= 1
         return computation
 
-    def _named_callee(self, name: str, token: Token) -> Computation:
+    def _named_callee(self, word: str, at: Span) -> Computation:
+        name = word.removeprefix("%")
         if name not in self.computations:
             hint = suggestion(name, self.computations)
-            message = f"no computation named {name[:80]} is defined above this line{hint}"
-            raise HloError(message, self._value_span(token))
+            raise HloError(f"no computation named {name[:80]} is defined above this line{hint}", at)
         return self.computations[name]
 
     def _at(self, token: Token, read: Callable[..., T], *args: Any) -> T:
@@ -362,14 +373,12 @@ class Parser:
         return Span(self.source, token.end - len(token.value[1]), token.end)
 
 
-_LIST_PART = re.compile(rf"{STRING}|{COMMENT}|[{{}}]|(?P<name>{NAME})")
 _UNKNOWN = ops.TOKEN.with_dtype(dtypes.OPAQUE)
 """Stands in for a shape until it is inferred."""
 _BRANCH_KEYS = ("true_computation", "false_computation")
 _ASYNC_KEYS = ("calls", "async_execution_thread")
 """Older dumps repeat these from the start instruction."""
 _OTHER_KEYS: dict[type[ops.Op], tuple[str, ...]] = {
-    ops.Compare: ("order",),
     ops.Conditional: _BRANCH_KEYS,
     ops.AsyncUpdate: _ASYNC_KEYS,
     ops.AsyncDone: _ASYNC_KEYS,
@@ -409,21 +418,6 @@ def _unknown_operand(name: str, at: Span, scope: Scope) -> HloError:
     if not re.fullmatch(NAME, name):
         return HloError(f"needs the name of an instruction, but found '{name[:30]}'", at)
     hint = suggestion(name, scope.names)
+    if scope.undefined is not None and not hint:
+        hint = "; with its shape written before it, it becomes a parameter"
     return HloError(f"no instruction named {name} is defined above this line{hint}", at)
-
-
-def check_entry_layout(module: Module) -> None:
-    """An edit that changes the entry's signature often leaves the header behind."""
-    span = module.attribute_spans.get("entry_computation_layout")
-    if span is None:
-        return
-    stated = map(Parser(span.source).shape, read_tree(span, "program_shape"))
-    entry = module.entry
-    actual = TupleShape(tuple(parameter.shape for parameter in entry.parameters)), entry.root.shape
-    for verb, written, found in zip(("takes", "gives"), stated, actual, strict=True):
-        if not fits(written, found):
-            raise HloError(
-                f"entry_computation_layout {verb} {written}, but {entry.name} {verb} {found}; "
-                "correct the attribute or remove it",
-                span,
-            )

@@ -20,11 +20,11 @@ ARRAY = r"[a-z][a-z0-9]*+\s*+\[[^\[\]]*+\](?:\s*+\{\s*+[0-9:](?>(?:[^{}]++|\{[^{
 
 _PUNCTUATION = {
     "->": "_ARROW",
-    ",": "_COMMA",
-    "(": "_LPAR",
-    ")": "_RPAR",
-    "{": "_LBRACE",
-    "}": "_RBRACE",
+    ",": "COMMA",
+    "(": "LPAR",
+    ")": "RPAR",
+    "{": "LBRACE",
+    "}": "RBRACE",
 }
 _SHARED = rf"(?P<ATTRIBUTE>,{_GAP}(?P<key>{NAME})={_GAP})|(?P<SHAPE>{ARRAY})"
 _INSIDE = re.compile(
@@ -49,6 +49,12 @@ _OUTSIDE = re.compile(
     |(?P<MARK>->|[,(){{}}]))""",
     re.VERBOSE,
 )
+_MORE = re.compile(
+    rf"""{_GAP}(?:[}}]|,{_GAP}{NAME}=|ENTRY\b|ROOT\b
+    |%?{NAME}\s*+(?:\{{|\(\s*+(?:\)\s*+->|%?{NAME}\s*+:)|=\s*+[(\s]*+\w++\[))""",
+    re.VERBOSE,
+)
+"""What after a closing brace is still HLO: a computation, or an instruction that is astray."""
 _SKIP = re.compile(_GAP)
 _TABLE_ROW = re.compile(
     rf"{_GAP}((?:FileNames|FunctionNames|FileLocations|StackFrames)\b"
@@ -86,6 +92,7 @@ class Scanner:
         self.start, self.end = start, end
         self._braces = int(inside)
         self._parentheses = 0
+        self._has_entry = False
 
     def __iter__(self) -> Iterator[Token]:
         text, position, end = self.text, self.start, self.end
@@ -93,9 +100,18 @@ class Scanner:
             token = self._token(match)
             position = token.end
             yield token
+            if not self._braces and self._is_last(token):
+                return
         position = skip_gap(text, position, end)
         if position < end:
             raise self._stray(position)
+
+    def _is_last(self, token: Token) -> bool:
+        """Whether the module ends here, whatever follows: the entry calls nothing below it."""
+        if token.type == "HEAD":
+            self._has_entry |= token.value[1]
+        is_end = token.type == "RBRACE" and self._has_entry
+        return is_end and not _MORE.match(self.text, token.end, self.end)
 
     def _token(self, match: re.Match[str]) -> Token:
         kind = match.lastgroup or ""

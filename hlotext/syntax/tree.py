@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import functools
-import io
 import re
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import lark
 import lark.lexer
 
-from hlotext import cache
 from hlotext.ir.errors import HloError, Source, Span
 from hlotext.syntax.scanner import Scanner, Token
+from hlotext.syntax.tables import load_parser
 
-_STARTS = ["module", "lone", "body", "shapes", "program_shape", "one_shape"]
+_STARTS = [
+    "module",
+    "lone",
+    "excerpt",
+    "body",
+    "one_shape",
+    "shapes",
+    "program_shape",
+    "names",
+    "callees",
+]
 _DESCRIPTIONS = {
     "MODULE": "HloModule",
     "HEAD": "a computation",
@@ -28,10 +35,10 @@ _DESCRIPTIONS = {
     "LABEL": "a parameter (name: shape)",
     "ATTRIBUTE": "an attribute (, key=value)",
     "_ARROW": "'->'",
-    "_COMMA": "','",
-    "_RPAR": "')'",
-    "_LBRACE": "'{'",
-    "_RBRACE": "'}'",
+    "COMMA": "','",
+    "RPAR": "')'",
+    "LBRACE": "'{'",
+    "RBRACE": "'}'",
 }
 
 
@@ -75,7 +82,7 @@ class ModuleNode(NamedTuple):
 class _Nodes:
     """One method for each rule of the grammar. Lark calls them while it parses."""
 
-    computations = attributes = body = shapes = program_shape = list
+    computations = attributes = body = excerpt = shapes = program_shape = names = callees = list
     header = tuple
     module = ModuleNode._make
     computation = ComputationNode._make
@@ -110,16 +117,7 @@ class _ScannerAsLexer(lark.lexer.Lexer):
 
 @functools.cache
 def _parser() -> lark.Lark:
-    grammar = (Path(__file__).parent.parent / "grammar.lark").read_text()
-
-    def tables() -> bytes:
-        options = {"parser": "lalr", "lexer": _ScannerAsLexer, "start": _STARTS}
-        lark.Lark(grammar, transformer=_Nodes(), **options).save(file := io.BytesIO())
-        return file.getvalue()
-
-    # Building the tables is a tenth of a small command's time.
-    key = cache.key_of(grammar, Path(__file__).read_text(), lark.__version__, sys.version)
-    return lark.Lark.load(io.BytesIO(cache.cached(key, tables)))
+    return load_parser(_STARTS, _Nodes(), _ScannerAsLexer)
 
 
 def read_tree(span: Span, rule: str) -> Any:
@@ -146,7 +144,7 @@ def _syntax_error(whole: Span, token: Any, expected: set[str]) -> HloError:
 
 
 def _hint(source: Source, token: Token, expected: set[str]) -> str:
-    if token.type == "_RBRACE" and expected == {"TARGET"}:
+    if token.type == "RBRACE" and expected == {"TARGET"}:
         return "; a computation cannot be empty"
     if token.type == "NAME" and "CALL" in expected:
         rest = source.text[token.end : token.end + 80]

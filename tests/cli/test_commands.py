@@ -55,8 +55,8 @@ def test_a_file_as_people_have_it(name, tmp_path):
     ("data", "message"),
     [
         (b"", "is empty"),
-        (b"module @jit_f attributes {}", "StableHLO"),
-        (b"ML\xefR\x01", "MLIR bytecode"),
+        (b"module @jit_f attributes {}", "<stdin>:1:27: error: expected"),
+        (b"ML\xefR\x01", "jaxlib"),
         (b"\n\x05jit_f\x12\x04main\x1a\x01", "binary HloProto"),
         (TEXT.encode()[:-20], "cut off"),
         (gzip.compress(TEXT.encode())[:-9], "cut-off gzip"),
@@ -69,7 +69,7 @@ def test_what_is_no_hlo_text(data, message):
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [
-        (["hlorun", "examples"], 1, "is a folder"),
+        (["hlorun", "examples"], 1, "pick one with --module"),
         (["hlorun", "missing.hlo"], 1, "cannot read missing.hlo"),
         (["hlorun", ADD, "--device=tpu"], 1, "the devices are cpu"),
         (["hlorun", ADD, "--disable_passes=fusoin"], 1, "did you mean fusion"),

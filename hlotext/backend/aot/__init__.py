@@ -23,7 +23,6 @@ from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction, Module
 from hlotext.passes.constants import freeze
 from hlotext.runtime.executable import Options, Signature
-from hlotext.syntax.header import device_counts
 
 _KINDS = ("object", "shared", "executable")
 
@@ -88,7 +87,7 @@ def _target(architecture: str | None, cpu: str | None) -> Target:
 
 def _checked(module: Module, threads: int) -> Module:
     module = with_devices(module)
-    if device_counts(module) != (1, 1):
+    if module.device_counts != (1, 1):
         raise HloError("an ahead-of-time build is for one device, but the module has several")
     static = prepared(module, "cpu", Options(threads))
     signature = Signature.of(module)

@@ -20,7 +20,6 @@ from hlotext.ir.ops.rules import counted
 from hlotext.runtime.executable import Executable, Options
 from hlotext.runtime.processors import usable_threads
 from hlotext.runtime.timing import Event
-from hlotext.syntax.header import device_counts
 
 T = TypeVar("T")
 
@@ -143,7 +142,7 @@ def compile_for_ranks(
     module: Module, device: str, options: Options, requested: Requested, communicator: Any
 ) -> Executable:
     module = agreed(communicator, lambda: with_devices(module, requested))
-    replicas, partitions = counts = device_counts(module)
+    replicas, partitions = counts = module.device_counts
     if replicas * partitions != communicator.size:
         raise HloError(
             f"the module is for {counted(replicas * partitions, 'device')} "

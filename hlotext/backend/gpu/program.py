@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from hlotext.backend.gpu.launches import ALIGNMENT, Launch
 from hlotext.backend.gpu.routines import Gemm, Kernels, as_gemm
+from hlotext.ir.aliases import Alias
 from hlotext.ir.module import Instruction, Module
 from hlotext.kernel.lower import kernel_name, lower, structure_of
 from hlotext.libraries import is_host_call
 from hlotext.plan import make_plan
 from hlotext.plan.steps import Copy, Loop, Run, Step, arrays_of, blocks_of
-from hlotext.syntax.header import Alias
 
 _CACHED_BYTES = 64 << 10
 """How a buffer this small is read does not matter."""

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from hlotext.ir import dtypes
+from hlotext.ir.attributes import OutputAlias
 from hlotext.ir.errors import ShapeError
-from hlotext.ir.ops.base import Op, Text, op
+from hlotext.ir.ops.base import Op, op
 from hlotext.ir.ops.rules import (
     Shapes,
     Stated,
@@ -35,7 +36,7 @@ class AsyncStart(Op):
 
     calls: Computation
     async_execution_thread: str = "main"
-    output_to_operand_aliasing: Text | None = None
+    output_to_operand_aliasing: tuple[OutputAlias, ...] = ()
 
     def infer(self, operands: Shapes, stated: Stated) -> TupleShape:
         check_call("calls", self.calls, operands)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hlotext.ir.attributes import ConvolutionLabels, Dims, Window
 from hlotext.ir.dtypes import DType
 from hlotext.ir.errors import ShapeError
-from hlotext.ir.ops.base import Op, Word, family, op
+from hlotext.ir.ops.base import Op, Text, Word, family, op
 from hlotext.ir.ops.rules import (
     Axis,
     Shapes,
@@ -151,7 +151,7 @@ class ScaledDot(Contraction):
         return shape_of(_product_type(lhs, rhs, stated), self.result_axes(lhs, rhs))
 
 
-@op("convolution", 2)
+@op("convolution")
 class Convolution(Op):
     """convolution(input, kernel) slides the kernel over the input and sums the products.
 
@@ -165,8 +165,14 @@ class Convolution(Op):
     batch_group_count: int = 1
     operand_precision: tuple[Word, ...] = ()
     algorithm: Word | None = None
+    sparsity_config: Text | None = None
+    """The operands are compressed, and their indices follow. It is read, and cannot run."""
 
     def infer(self, operands: Shapes, stated: Stated) -> Shape:
+        if self.sparsity_config is not None:
+            return given_array(stated)
+        if len(operands) != 2:
+            raise ShapeError(f"needs 2 operands, but has {len(operands)}")
         x, kernel = arrays(operands)
         labels = self.dim_labels
         self._check_labels(x, kernel)

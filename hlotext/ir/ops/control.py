@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from hlotext.ir import dtypes
-from hlotext.ir.attributes import Window
+from hlotext.ir.attributes import ConvolutionLabels, OutputAlias, Window
 from hlotext.ir.errors import ShapeError
 from hlotext.ir.ops.base import Op, Text, Word, op
 from hlotext.ir.ops.rules import (
     Shapes,
     Stated,
     check_call,
+    check_operand_aliases,
     counted,
     expect,
     fits,
@@ -106,11 +107,12 @@ class Fusion(Op):
 
     kind: Word
     calls: Computation
-    output_to_operand_aliasing: Text | None = None
+    output_to_operand_aliasing: tuple[OutputAlias, ...] = ()
 
     def infer(self, operands: Shapes, stated: Stated) -> AnyShape:
         one_of("kind", self.kind, ("kLoop", "kInput", "kOutput", "kCustom"))
         check_call("calls", self.calls, operands)
+        check_operand_aliases(self.output_to_operand_aliasing, self.calls.root.shape, operands)
         return self.calls.root.shape
 
 
@@ -167,13 +169,13 @@ class CustomCall(Op):
     custom_call_has_side_effect: bool = False
     api_version: Word | None = None
     operand_layout_constraints: tuple[AnyShape, ...] | None = None
-    output_to_operand_aliasing: Text | None = None
+    output_to_operand_aliasing: tuple[OutputAlias, ...] = ()
     called_computations: tuple[Computation, ...] = ()
     to_apply: Computation | None = None
     literal: Text | None = None
     schedule: Word | None = None
     window: Window = ()
-    dim_labels: Text | None = None
+    dim_labels: ConvolutionLabels | None = None
     feature_group_count: int = 1
     batch_group_count: int = 1
     padding_type: Word | None = None
@@ -188,4 +190,5 @@ class CustomCall(Op):
         if self.operand_layout_constraints is not None:
             constraints = TupleShape(self.operand_layout_constraints)
             expect(constraints, TupleShape(tuple(operands)), "operand_layout_constraints")
+        check_operand_aliases(self.output_to_operand_aliasing, given(stated), operands)
         return given(stated)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import TYPE_CHECKING
 
 from hlotext.ir import dtypes
 from hlotext.ir.attributes import Dims
+from hlotext.ir.devices import ALL_DEVICES, ReplicaGroups
 from hlotext.ir.errors import ShapeError
 from hlotext.ir.ops.asynchronous import in_flight
 from hlotext.ir.ops.base import Op, Text, Trait, family, op
@@ -52,12 +54,46 @@ class PartitionId(Op):
 
 
 @family
-class Collective(Op):
+class Exchange(Op):
+    """An op that names devices by number."""
+
+    def numbering(self, counts: tuple[int, int]) -> tuple[str, int]:
+        """What those numbers count, and how many of that there are, of (replicas, partitions)."""
+        if getattr(self, "use_global_device_ids", False):
+            return "device", counts[0] * counts[1]
+        if vars(self)["channel_id"] is not None and not hasattr(self, "use_global_device_ids"):
+            return "partition", counts[1]
+        return "replica", counts[0]
+
+
+@family
+class Collective(Exchange):
     """An exchange within each group of devices. With no groups given, all are in one."""
 
-    replica_groups: Text = "{}"
+    replica_groups: ReplicaGroups = ALL_DEVICES
     channel_id: int | None = None
     constrain_layout: bool = False
+
+
+def _check_groups(op: Collective | ReducingCollective, size: int | None = None) -> None:
+    """`size` is the number of devices in a group, where the shapes tell it."""
+    groups, is_global = op.replica_groups, getattr(op, "use_global_device_ids", None)
+    if is_global and op.channel_id is None:
+        raise ShapeError("use_global_device_ids needs a channel_id")
+    if not groups.count:
+        return
+    highest = max(map(max, groups.listed), default=0)
+    if highest >= groups.count and not isinstance(op, CollectiveBroadcast):
+        raise ShapeError(f"replica_groups must name every number from 0 to {highest}")
+    if isinstance(op, AllReduce | AllReduceStart | CollectiveBroadcast):
+        return
+    found, *others = sorted(groups.sizes)
+    if others:
+        raise ShapeError(f"replica_groups must be of one size, but have {found} and {others[0]}")
+    # With a channel and no global numbers, a group holds all partitions of its replicas.
+    spans_partitions = op.channel_id is not None and is_global is False
+    if size and size != found and not (spans_partitions and size % found == 0):
+        raise ShapeError(f"the shapes need groups of {size}, but replica_groups have {found}")
 
 
 def _group_size(whole: Shape, part: Shape, axis: int) -> int:
@@ -94,6 +130,7 @@ class AllGather(Collective):
         parts = arrays(operands, at_least=1)
         axis, *_ = [single_axis(self.dimensions, x) for x in parts]
         count = _group_size(_first_array(stated), parts[0], axis)
+        _check_groups(self, count if parts[0].dims[axis] else None)
         return _like(stated, [_along(x, axis, x.dims[axis] * count) for x in parts])
 
 
@@ -106,7 +143,7 @@ class AllGatherStart(Collective):
 
     def infer(self, operands: Shapes, stated: Stated) -> TupleShape:
         sent, received, *_ = given_tuple(stated, 2)
-        gathered = AllGather(dimensions=self.dimensions).infer(operands, received)
+        gathered = AllGather(**vars(self)).infer(operands, received)
         return TupleShape((_like(sent, operands), gathered))
 
 
@@ -119,11 +156,11 @@ class AllGatherDone(Op):
 
 
 @family
-class ReducingCollective(Op):
+class ReducingCollective(Exchange):
     """A collective that combines elements with to_apply."""
 
     to_apply: Computation
-    replica_groups: Text = "{}"
+    replica_groups: ReplicaGroups = ALL_DEVICES
     channel_id: int | None = None
     constrain_layout: bool = False
     use_global_device_ids: bool = False
@@ -133,6 +170,7 @@ class ReducingCollective(Op):
         # XLA merges all-reduces of several element types under the reducer of one of them.
         reduced = [x for x in inputs if fits(Shape(x.dtype), self.to_apply.root.shape)]
         check_reducer("to_apply", self.to_apply, (reduced or inputs)[:1])
+        _check_groups(self)
         return _like(stated, inputs)
 
 
@@ -165,6 +203,7 @@ class ReduceScatter(ReducingCollective):
         inputs = arrays(operands)
         axis, *_ = [single_axis(self.dimensions, x) for x in inputs]
         count = _group_size(inputs[0], _first_array(stated), axis)
+        _check_groups(self, count if inputs[0].dims[axis] else None)
         for number, x in enumerate(inputs):
             if x.dims[axis] % count:
                 raise ShapeError(f"axis {axis} of {x} must split in {count}", operand=number)
@@ -187,6 +226,7 @@ class AllToAll(Collective):
                 single_axis(self.dimensions, x)
             else:
                 expect(x, parts[0], "each operand", operand=number)
+        _check_groups(self, None if self.dimensions else len(parts))
         return _like(stated, parts)
 
 
@@ -205,6 +245,7 @@ class RaggedAllToAll(Collective):
         check_same_dims(tables, 2)
         for number, table in enumerate(tables, 2):
             check_integer(table, "offsets and sizes", number)
+        _check_groups(self)
         return output
 
 
@@ -212,12 +253,16 @@ class RaggedAllToAll(Collective):
 class CollectiveBroadcast(Collective):
     """Every device gets the operand of the first in its group; one in no group gets zeros."""
 
+    has_dynamic_root: bool = False
+
     def infer(self, operands: Shapes, stated: Stated) -> AnyShape:
+        if self.has_dynamic_root:
+            raise ShapeError("has_dynamic_root=true is not supported")
         return _like(stated, arrays(operands, at_least=1))
 
 
 @family
-class Permute(Op):
+class Permute(Exchange):
     """A collective that sends along {source, target} pairs."""
 
     source_target_pairs: tuple[Dims, ...]
@@ -229,14 +274,22 @@ class Permute(Op):
         pairs = self.source_target_pairs
         if any(len(pair) != 2 or min(pair) < 0 for pair in pairs):
             raise ShapeError("source_target_pairs must hold pairs of device numbers")
-        if self.slice_sizes is not None:
-            if len(operands) != 4:
-                raise ShapeError(f"needs 4 operands with slice_sizes, but has {len(operands)}")
-            return operands[1]
+        is_in_place = self.slice_sizes is not None
+        if is_in_place and len(operands) != 4:
+            raise ShapeError(f"needs 4 operands with slice_sizes, but has {len(operands)}")
         for side, name in enumerate(("source", "target")):
-            if len({pair[side] for pair in pairs}) != len(pairs):
-                raise ShapeError(f"source_target_pairs must not repeat a {name}")
-        return _like(stated, arrays(operands, at_least=1))
+            most = _slice_count(operands[side], operands[side + 2]) if is_in_place else 1
+            if max(Counter(pair[side] for pair in pairs).values(), default=0) > most:
+                often = f" more than {most} times" * (most > 1)
+                raise ShapeError(f"source_target_pairs must not repeat a {name}{often}")
+        return operands[1] if is_in_place else _like(stated, arrays(operands, at_least=1))
+
+
+def _slice_count(data: AnyShape, starts: AnyShape) -> int:
+    """How many slices of each array a permute in place moves."""
+    if isinstance(data, TupleShape) and isinstance(starts, TupleShape) and starts.elements:
+        starts = starts.elements[0]
+    return max(len(starts.elements), 1) if isinstance(starts, TupleShape) else 1
 
 
 @op("collective-permute", None, Trait.COLLECTIVE)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from hlotext.ir.attributes import Dims, Window
+from hlotext.ir.attributes import Dims, OutputAlias, Window
 from hlotext.ir.dtypes import DType
 from hlotext.ir.errors import ShapeError
 from hlotext.ir.shapes import UNBOUNDED, AnyShape, Shape, TupleShape
@@ -141,6 +141,37 @@ def check_call(name: str, callee: Computation, arguments: Shapes, result: Stated
 def check_reducer(name: str, reducer: Computation, operands: Sequence[Shape]) -> None:
     scalars = [Shape(x.dtype) for x in operands]
     check_call(name, reducer, scalars + scalars, one_or_tuple(scalars))
+
+
+def element_at(shape: AnyShape, path: Dims, owner: str) -> AnyShape:
+    for index in path:
+        if not isinstance(shape, TupleShape) or not 0 <= index < len(shape.elements):
+            raise ShapeError(f"there is no {owner} at {braces(path)}")
+        shape = shape.elements[index]
+    return shape
+
+
+def aliased_shapes(
+    aliases: Sequence[OutputAlias], result: AnyShape, inputs: Shapes, noun: str
+) -> list[tuple[AnyShape, AnyShape]]:
+    """The part of the result and the part of an input that each alias names."""
+    if len({alias.output for alias in aliases}) < len(aliases):
+        raise ShapeError("an output can have only one alias")
+    pairs = []
+    for output, number, path, _ in aliases:
+        if not 0 <= number < len(inputs):
+            raise ShapeError(f"an alias names {noun} {number}, but there are {len(inputs)}")
+        part = element_at(inputs[number], path, f"element of {noun} {number}")
+        pairs.append((element_at(result, output, "output"), part))
+    return pairs
+
+
+def check_operand_aliases(
+    aliases: Sequence[OutputAlias], result: AnyShape, operands: Shapes
+) -> None:
+    for output, operand in aliased_shapes(aliases, result, operands, "operand"):
+        if not fits(output, operand) and output.nbytes != operand.nbytes:
+            raise ShapeError(f"an output of {output} cannot alias an operand of {operand}")
 
 
 def one_or_tuple(shapes: Shapes) -> AnyShape:

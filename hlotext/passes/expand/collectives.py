@@ -10,14 +10,13 @@ from hlotext.ir.shapes import Shape
 from hlotext.passes.emitter import Emitter
 from hlotext.passes.expand.loops import apply
 from hlotext.passes.rewriter import Rewriter, RuleSet
-from hlotext.syntax.header import device_counts
 
 _rules = RuleSet()
 _alone = RuleSet()
 
 
 def expand_collectives(module: Module) -> bool:
-    counts = device_counts(module)
+    counts = module.device_counts
     if counts == (1, 1):
         return RuleSet(_rules, _alone)(module)
     rules = RuleSet(_rules)

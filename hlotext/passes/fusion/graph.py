@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from hlotext.ir import ops
 from hlotext.ir.module import NO_ANNOTATIONS, Computation, Instruction
@@ -49,7 +49,7 @@ class Graph(Generic[Info]):
         """The members, and all else that their fusion computes."""
         return group.members
 
-    def describe(self, group: Group[Info]) -> tuple[str, Mapping[str, str]] | None:
+    def describe(self, group: Group[Info]) -> tuple[str, Mapping[str, Any]] | None:
         """The fusion's kind and annotations; None to leave the members as they are."""
         raise NotImplementedError
 
@@ -172,7 +172,7 @@ def _fused(
     outputs: Sequence[Instruction],
     new: dict[Instruction, Instruction],
     kind: str,
-    annotations: Mapping[str, str],
+    annotations: Mapping[str, Any],
 ) -> list[Instruction]:
     """The fusion, then the elements of its tuple if it has one. `new` learns of the outputs."""
     within = set(inside)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hlotext.ir import ops
 from hlotext.ir.module import Computation, Instruction
@@ -103,7 +103,7 @@ class NestFusion(Graph[Loops]):
                     waiting.append(x)
         return list(found)
 
-    def describe(self, group: Group[Loops]) -> tuple[str, Mapping[str, str]] | None:
+    def describe(self, group: Group[Loops]) -> tuple[str, Mapping[str, Any]] | None:
         head = group.members[0]
         if head not in self.anchors.reasons:
             return None

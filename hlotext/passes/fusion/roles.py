@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-import re
 
 from hlotext.ir import ops
+from hlotext.ir.config import Config
 from hlotext.ir.module import Instruction
 from hlotext.ir.shapes import Shape
 from hlotext.passes.queries import ELEMENTWISE, constant_array, is_elementwise, other_axes
@@ -22,7 +22,6 @@ UPDATING = frozenset({ops.DynamicUpdateSlice, ops.Scatter})
 _OTHERS = {ops.Pad, ops.Concatenate, ops.Gather, ops.Sort}
 _CORE = (ELEMENTWISE - {ops.StochasticConvert}) | MOVEMENT | REDUCING | UPDATING | _OTHERS
 _LONGEST_UNROLLED = 4
-_ROWS = re.compile(r'\{"rows":\[([0-9,]+)\]\}')
 
 _LIBRARY_DOT_SIZE = 1 << 18
 _SKINNY = 4
@@ -85,11 +84,10 @@ def is_library_call(instruction: Instruction, target: Target) -> bool:
     return "cublas" in target.libraries and is_matrix_product(instruction)
 
 
-def rows_annotation(rows: tuple[int, ...]) -> dict[str, str]:
-    return {"backend_config": f'{{"rows":[{",".join(map(str, rows))}]}}'}
+def rows_annotation(rows: tuple[int, ...]) -> dict[str, Config]:
+    return {"backend_config": Config.of(rows=rows)}
 
 
 def rows_of(fusion: Instruction) -> tuple[int, ...] | None:
     """The sizes of the loops over rows, if row-fusion made this instruction."""
-    match = _ROWS.fullmatch(fusion.annotations.get("backend_config", ""))
-    return tuple(map(int, match[1].split(","))) if match else None
+    return fusion.config.rows

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hlotext.ir import dtypes, ops
 from hlotext.ir.module import Computation, Instruction
@@ -145,7 +145,7 @@ class RowFusion(Graph[Rows]):
             return "a row of them all would not stay in fast memory"
         return merged
 
-    def describe(self, group: Group[Rows]) -> tuple[str, Mapping[str, str]] | None:
+    def describe(self, group: Group[Rows]) -> tuple[str, Mapping[str, Any]] | None:
         rows = group.info
         if rows is None or rows.nests == 1:
             return None

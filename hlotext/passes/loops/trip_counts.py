@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import re
-
 from hlotext.ir import ops
-from hlotext.ir.module import Instruction, Module
+from hlotext.ir.config import Config
+from hlotext.ir.module import Module
 from hlotext.passes.loops.state import trip_count
 from hlotext.passes.queries import Effects
 
@@ -17,19 +16,9 @@ def annotate_trip_counts(module: Module) -> bool:
         i for c in module.computations for i in c.instructions if isinstance(i.op, ops.While)
     ):
         count = None if Effects().within(i.op.callees[:1]) else trip_count(i)
-        if count != stated_trip_count(i):
-            others = {key: text for key, text in i.annotations.items() if key != "backend_config"}
-            config = (
-                {}
-                if count is None
-                else {"backend_config": f'{{"known_trip_count":{{"n":"{count}"}}}}'}
-            )
-            i.annotations, changed = others | config, True
+        if count != i.config.trip_count:
+            notes = {key: value for key, value in i.annotations.items() if key != "backend_config"}
+            if count is not None:
+                notes["backend_config"] = Config.of(known_trip_count={"n": str(count)})
+            i.annotations, changed = notes, True
     return changed
-
-
-def stated_trip_count(loop: Instruction) -> int | None:
-    stated = re.search(
-        r"known_trip_count\W+n\W+(\d{1,30})", loop.annotations.get("backend_config", "")
-    )
-    return int(stated[1]) if stated else None

@@ -16,6 +16,7 @@ from hlotext.backend.cpu.emit.kernels import emit_kernel
 from hlotext.backend.cpu.emit.llvm import NULL, Function, Unit, Value, constant, parameters
 from hlotext.backend.cpu.emit.workers import ALIGNMENT, KernelFunction
 from hlotext.backend.cpu.target import Target
+from hlotext.ir.aliases import Alias
 from hlotext.ir.module import Instruction, Module
 from hlotext.kernel.lower import copy_kernel, kernel_name, lower, structure_of
 from hlotext.kernel.program import Kernel
@@ -35,7 +36,6 @@ from hlotext.plan.steps import (
     arrays_of,
 )
 from hlotext.rounding import ceil_div
-from hlotext.syntax.header import Alias
 
 ENTRY = "hlotext_entry"
 _STEPS_PER_FUNCTION = 100

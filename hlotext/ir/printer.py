@@ -7,13 +7,11 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from hlotext.ir import dtypes, ops
-from hlotext.ir.module import Computation, Instruction, Module
-from hlotext.ir.shapes import Shape
+from hlotext.ir.attribute_text import WRITERS, alias_list, donor_list, form_name
+from hlotext.ir.literal_text import literal_text
+from hlotext.ir.module import HEADER_KEYS, Computation, Instruction, Module
+from hlotext.ir.shapes import AnyShape, Shape, TupleShape
 from hlotext.ir.strings import quote
-from hlotext.syntax.async_sugar import wrapped_by
-from hlotext.syntax.attribute_text import FORMS, form_name
-from hlotext.syntax.literals import literal_text
-from hlotext.syntax.shape_text import shape_text
 
 Named = TypeVar("Named", Instruction, Computation)
 
@@ -23,6 +21,7 @@ _RESERVED = frozenset(
     | {"maximal", "replicated", "manual", "unknown", "unreduced", *dtypes.BY_NAME}
 )
 _LONGEST_SHOWN_CONSTANT = 64
+"""Elements: a few lines on a screen."""
 
 
 def unique_names(items: Iterable[Named]) -> dict[Named, str]:
@@ -49,6 +48,24 @@ def print_module(module: Module, brief: bool = False) -> str:
     return Printer(module.computations, brief).module(module)
 
 
+def header_attributes(module: Module) -> dict[str, str]:
+    written = module.attributes | {
+        "input_output_alias": f"{{ {alias_list(module.aliases)} }}" if module.aliases else "",
+        "buffer_donor": f"{{ {donor_list(module.donors)} }}" if module.donors else "",
+        "replica_count": str(module.replicas) if module.replicas > 1 else "",
+        "num_partitions": str(module.partitions) if module.partitions > 1 else "",
+    }
+    return {key: written[key] for key in HEADER_KEYS if written.get(key)}
+
+
+def shape_text(shape: AnyShape) -> str:
+    if isinstance(shape, TupleShape):
+        return f"({', '.join(map(shape_text, shape.elements))})"
+    if shape.layout is None:
+        return str(shape)
+    return f"{str(shape)[:-1]}{shape.layout})" if shape.is_buffer else f"{shape}{shape.layout}"
+
+
 class Printer:
     """Brief text is for reading: it has no metadata and no large constants."""
 
@@ -61,12 +78,12 @@ class Printer:
             self.names |= unique_names(computation.instructions)
 
     def module(self, module: Module) -> str:
-        attributes = {} if self.brief else module.attributes
+        attributes = {} if self.brief else header_attributes(module)
         parts = [f"HloModule {_word(module.name)}" + _attribute_list(attributes.items())]
         if module.source_tables and not self.brief:
             parts.append(module.source_tables)
         starts = (i for c in self.computations for i in c.instructions if i.op.callee_fields)
-        unwritten = {i.op.callees[0] for i in starts if wrapped_by(i)}
+        unwritten = {i.op.callees[0] for i in starts if _wrapped_by(i)}
         for computation in self.computations:
             if computation not in unwritten:
                 parts.append(
@@ -89,7 +106,7 @@ class Printer:
             inside, attributes = self._source(instruction), []
         else:
             inside, attributes = self._list(instruction.operands), self.attributes(instruction)
-        if opcode.startswith("async-") and (inner := wrapped_by(instruction)):
+        if opcode.startswith("async-") and (inner := _wrapped_by(instruction)):
             opcode = inner.opcode + opcode.removeprefix("async")
             if isinstance(op, ops.AsyncStart):
                 attributes = [pair for pair in attributes if pair[0] != "calls"]
@@ -99,7 +116,7 @@ class Printer:
             attributes.append(("control-predecessors", f"{{{names}}}"))
         for key, text in instruction.annotations.items():
             if not self.brief or key != "metadata":
-                attributes.append((key, text))
+                attributes.append((key, str(text)))
         head = f"{_word(self.names[instruction])} = {shape_text(instruction.shape)}"
         return f"{head} {opcode}({inside}){_attribute_list(attributes)}"
 
@@ -128,8 +145,8 @@ class Printer:
         )
 
     def _value(self, value: Any, form: str) -> str:
-        if form in FORMS:
-            return FORMS[form].write(value)
+        if form in WRITERS:
+            return WRITERS[form](value)
         write: Any = self._callee if "Computation" in form else shape_text
         return f"{{{', '.join(map(write, value))}}}" if isinstance(value, tuple) else write(value)
 
@@ -151,3 +168,14 @@ def _attribute_list(attributes: Iterable[tuple[str, str]]) -> str:
 def _has_pred_selector(conditional: Instruction) -> bool:
     shapes = [operand.shape for operand in conditional.operands[:1]]
     return shapes == [Shape(dtypes.PRED)] and len(conditional.op.callees) == 2
+
+
+def _wrapped_by(instruction: Instruction) -> Instruction | None:
+    """The one instruction inside, if this async instruction was written in the short form."""
+    while isinstance(instruction.op, ops.AsyncUpdate | ops.AsyncDone) and instruction.operands:
+        instruction = instruction.operands[0]
+    if not isinstance(instruction.op, ops.AsyncStart):
+        return None
+    callee = instruction.op.calls
+    is_whole = [*callee.root.operands, callee.root] == callee.instructions
+    return callee.root if callee.is_sugar and is_whole else None
