@@ -10,10 +10,10 @@ import numpy as np
 
 from hlotext.ir import dtypes, ops
 from hlotext.ir.attributes import ConvolutionLabels, Padding, SliceRange, WindowDimension
+from hlotext.ir.emitter import Emitter
 from hlotext.ir.errors import ShapeError
 from hlotext.ir.module import Module
 from hlotext.ir.shapes import Layout, Shape
-from hlotext.passes.emitter import Emitter
 
 SIZES = [1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 11, 15, 16, 17, 19, 31, 32, 33, 48, 65, 130]
 SMALL_SIZES = [1, 2, 2, 3, 3, 4, 5, 6, 7]

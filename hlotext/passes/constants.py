@@ -12,10 +12,10 @@ from hlotext.data.inputs import made_up, parameter_number
 from hlotext.ir import ops
 from hlotext.ir.aliases import Alias, array_aliases, set_array_aliases
 from hlotext.ir.attributes import Literal
+from hlotext.ir.emitter import Emitter
 from hlotext.ir.errors import HloError, suggestion
 from hlotext.ir.module import Instruction, Module
 from hlotext.ir.shapes import AnyShape, Shape
-from hlotext.passes.emitter import Emitter
 from hlotext.passes.rewriter import Rewriter, RuleSet
 from hlotext.runtime.arguments import to_array
 from hlotext.runtime.executable import Signature

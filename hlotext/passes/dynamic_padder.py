@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from hlotext.ir import ops
 from hlotext.ir.attributes import WindowDimension
 from hlotext.ir.dtypes import PRED, S32, S64
+from hlotext.ir.emitter import Emitter
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.ir.ops.base import Trait
@@ -20,7 +21,6 @@ from hlotext.ir.patterns import simple_reducer
 from hlotext.ir.shapes import AnyShape, Shape, TupleShape
 from hlotext.libraries.custom_calls import is_annotation
 from hlotext.passes.algebra.arithmetic import right_identity
-from hlotext.passes.emitter import Emitter
 from hlotext.passes.queries import other_axes
 
 Sizes = dict[int, Instruction]

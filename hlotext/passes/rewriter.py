@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from hlotext.ir import ops
+from hlotext.ir.emitter import Emitter
 from hlotext.ir.module import Computation, Instruction, Module
-from hlotext.passes.emitter import Emitter
 
 Rule = Callable[["Rewriter", Instruction, Any], Instruction | None]
 """Takes the rewriter, an instruction and its op. Gives a replacement, or None to keep it."""

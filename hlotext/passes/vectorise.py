@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hlotext.ir import ops
+from hlotext.ir.emitter import Emitter
 from hlotext.ir.module import Computation, Instruction
 from hlotext.ir.shapes import Shape
-from hlotext.passes.emitter import Emitter
 from hlotext.passes.queries import constant_array, is_elementwise
 
 _SAME_ELEMENT = (ops.Reshape, ops.Broadcast, ops.Copy)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from hlotext.backend.collectives.groups import group_size, is_native_reduction
 from hlotext.ir import dtypes, ops
+from hlotext.ir.emitter import Emitter
 from hlotext.ir.module import Instruction, Module
 from hlotext.ir.patterns import simple_reducer
 from hlotext.ir.shapes import Shape
-from hlotext.passes.emitter import Emitter
 from hlotext.passes.expand.loops import apply
 from hlotext.passes.rewriter import Rewriter, RuleSet
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from hlotext.ir import ops
 from hlotext.ir.attributes import Padding, WindowDimension
+from hlotext.ir.emitter import Emitter
 from hlotext.ir.module import Instruction
-from hlotext.passes.emitter import Emitter
 from hlotext.passes.queries import other_axes
 from hlotext.passes.rewriter import Rewriter, RuleSet
 from hlotext.rounding import ceil_div

@@ -12,11 +12,11 @@ import math
 from collections.abc import Callable
 
 from hlotext.ir import dtypes, ops
+from hlotext.ir.emitter import Emitter, State
 from hlotext.ir.module import Instruction, Module
 from hlotext.ir.shapes import Shape
 from hlotext.libraries import lapack
 from hlotext.libraries.custom_calls import is_registered
-from hlotext.passes.emitter import Emitter, State
 from hlotext.passes.rewriter import Rewriter, RuleSet
 
 _LONGEST_SIDE = 16

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from hlotext.ir import dtypes, ops
 from hlotext.ir.attributes import Dims, Padding, SliceRange
 from hlotext.ir.dtypes import DType
+from hlotext.ir.emitter import Emitter
 from hlotext.ir.module import Instruction
 from hlotext.ir.patterns import major_to_minor
 from hlotext.ir.placement import Tiling, repacks, tilings
-from hlotext.passes.emitter import Emitter
 from hlotext.passes.queries import inverse
 from hlotext.passes.rewriter import Rewriter, RuleSet
 from hlotext.rounding import ceil_div

@@ -6,9 +6,9 @@ import math
 
 from hlotext.ir import dtypes, ops
 from hlotext.ir.attributes import Padding, SliceRange
+from hlotext.ir.emitter import Emitter, State
 from hlotext.ir.module import Computation, Instruction
 from hlotext.ir.shapes import Shape
-from hlotext.passes.emitter import Emitter, State
 from hlotext.passes.queries import other_axes
 from hlotext.passes.rewriter import Rewriter, RuleSet
 from hlotext.passes.vectorise import can_vectorise, vectorise

@@ -6,9 +6,9 @@ import math
 
 from hlotext.ir import dtypes, ops
 from hlotext.ir.attributes import Dims, WindowDimension
+from hlotext.ir.emitter import Emitter, State
 from hlotext.ir.module import Instruction
 from hlotext.ir.patterns import accumulation_type
-from hlotext.passes.emitter import Emitter, State
 from hlotext.passes.queries import other_axes
 from hlotext.passes.rewriter import Rewriter, RuleSet
 

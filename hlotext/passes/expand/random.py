@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from hlotext.ir import dtypes, ops
 from hlotext.ir.attributes import Dims
 from hlotext.ir.dtypes import F32, F64, U32, U64
+from hlotext.ir.emitter import Emitter, State
 from hlotext.ir.module import Instruction
 from hlotext.ir.shapes import Shape, TupleShape
-from hlotext.passes.emitter import Emitter, State
 from hlotext.passes.queries import replaced
 from hlotext.passes.rewriter import Rewriter, RuleSet
 from hlotext.rounding import ceil_div

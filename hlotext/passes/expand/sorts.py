@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from hlotext.ir import dtypes, ops
+from hlotext.ir.emitter import Emitter, State, index_type
 from hlotext.ir.module import Computation, Instruction
 from hlotext.ir.shapes import Shape
 from hlotext.libraries.custom_calls import is_top_k
-from hlotext.passes.emitter import Emitter, State, index_type
 from hlotext.passes.queries import inverse, other_axes
 from hlotext.passes.rewriter import Rewriter, RuleSet
 from hlotext.passes.vectorise import can_vectorise, vectorise

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from hlotext.ir import dtypes, ops
 from hlotext.ir.attributes import WindowDimension
+from hlotext.ir.emitter import Emitter, index_type
 from hlotext.ir.module import Instruction
 from hlotext.ir.patterns import simple_reducer
 from hlotext.ir.shapes import Shape
 from hlotext.passes.algebra.arithmetic import right_identity
-from hlotext.passes.emitter import Emitter, index_type
 from hlotext.passes.queries import uniform_value
 from hlotext.passes.rewriter import Rewriter, RuleSet
 from hlotext.rounding import ceil_div

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from hlotext.ir import ops
+from hlotext.ir.emitter import Emitter, State
 from hlotext.ir.module import Instruction
 from hlotext.ir.shapes import Shape
-from hlotext.passes.emitter import Emitter, State
 from hlotext.passes.loops.state import Loop, variable_of
 from hlotext.passes.queries import Effects
 from hlotext.passes.rewriter import Rewriter, RuleSet

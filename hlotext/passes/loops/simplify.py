@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from hlotext.ir import ops
+from hlotext.ir.emitter import Emitter, State
 from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.passes.dce import remove_dead_instructions
-from hlotext.passes.emitter import Emitter, State
 from hlotext.passes.loops.state import Loop, variables_read
 from hlotext.passes.queries import Effects, constant_array, integer_value
 from hlotext.passes.rewriter import Rewriter, RuleSet

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from hlotext.ir import ops
+from hlotext.ir.emitter import Emitter, State
 from hlotext.ir.module import Computation, Instruction
 from hlotext.ir.shapes import TupleShape
-from hlotext.passes.emitter import Emitter, State
 from hlotext.passes.queries import integer_value
 from hlotext.rounding import ceil_div
 
