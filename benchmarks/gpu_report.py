@@ -6,7 +6,8 @@ import sys
 import cases
 
 import hlotext
-from hlotext.backend.gpu import gpu_program, nvrtc
+from hlotext.backend.gpu import nvrtc
+from hlotext.compiler import compilation_of
 from hlotext.runtime.executable import Options
 
 
@@ -28,7 +29,7 @@ def main():
     spilled = 0
     for name in cases.find(sys.argv[1:]):
         module = hlotext.parse(cases.text_of(name))
-        program = gpu_program(module, Options())
+        program = compilation_of(module, "gpu", Options()).program
         steps, log = program.traffic(), nvrtc.compile_cuda(program.source(), "sm_90").log
         moved = sum(step.runs * step.nbytes for step in steps)
         coalesced = sum(step.runs * step.nbytes for step in steps if step.is_coalesced)

@@ -16,8 +16,7 @@ if TYPE_CHECKING:
     from hlotext.analysis.profile import profile
     from hlotext.analysis.shrink import shrink
     from hlotext.analysis.why import why_not_fused
-    from hlotext.api import compile, load, optimize, parse
-    from hlotext.backend.aot import build
+    from hlotext.api import build, compile, load, optimize, parse
     from hlotext.data.files import load_arrays
     from hlotext.ir.errors import HloError
     from hlotext.ir.module import Module
@@ -50,12 +49,11 @@ __all__ = [
 
 # Each is imported when it is first used, so that a command starts quickly.
 _HOMES = {
-    **dict.fromkeys(("compile", "load", "optimize", "parse"), "api"),
+    **dict.fromkeys(("build", "compile", "load", "optimize", "parse"), "api"),
     **{name: f"analysis.{name}" for name in ("cost", "diff", "graph", "profile", "shrink")},
     **dict.fromkeys(("Executable", "Signature"), "runtime.executable"),
     "HloError": "ir.errors",
     "Module": "ir.module",
-    "build": "backend.aot",
     "first_nan": "analysis.nans",
     "load_arrays": "data.files",
     "register_custom_call": "libraries.custom_calls",

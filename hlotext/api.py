@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hlotext.collector import paused_collector
+from hlotext.ir.errors import HloError
 from hlotext.ir.module import Module
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
+    from hlotext.backend.cpu.emit.program import Program
     from hlotext.passes.pipeline import Observer, UserPass
     from hlotext.runtime.executable import Executable
+    from hlotext.target import Target
 
 
 def parse(text: str | bytes, verify: bool = True, *, name: str = "<text>") -> Module:
     """Read a module from text, or from a file's bytes. Errors call it `name`."""
-    from hlotext.readers import read_text
+    with paused_collector():
+        from hlotext.readers import read_text
 
-    return read_text(text, name, verify=verify).module
+        return read_text(text, name, verify=verify).module
 
 
 def load(path: str | os.PathLike[str], verify: bool = True, *, module: str | None = None) -> Module:
@@ -40,16 +47,14 @@ def optimize(
 
     `on_change` is called with the pass's name and the module after each pass that changed it.
     """
-    from hlotext.backend.registry import target_of
-    from hlotext.passes.pipeline import Pipeline
-
     _check_module(module)
     with paused_collector():
-        pipeline = Pipeline(module.clone(), target_of(device), _names(disable_passes), on_change)
-        if passes is None:
-            return pipeline.run_all()
-        pipeline.run(_names(passes) if isinstance(passes, str) else passes)
-        return pipeline.module
+        from hlotext import compiler
+        from hlotext.runtime.executable import Options
+
+        options = Options(disable_passes=_names(disable_passes))
+        passes = _names(passes) if isinstance(passes, str) else passes
+        return compiler.optimize(module, passes, device, options, on_change)
 
 
 def compile(
@@ -61,6 +66,7 @@ def compile(
     donate: bool = False,
     frozen: Mapping[str, Any] | None = None,
     cpu: str | None = None,
+    strict: bool = False,
     graphs: bool = True,
     check_kernels: bool = False,
     replicas: int | None = None,
@@ -68,16 +74,65 @@ def compile(
     communicator: Any = None,
 ) -> Executable:
     """A function of the module's arguments. docs/python.md describes the options."""
-    from hlotext.backend.driver import compile_module
-    from hlotext.passes.constants import freeze
-    from hlotext.runtime.executable import Options
-
     _check_module(module)
-    options = Options(
-        threads, _names(disable_passes), donate, cpu, graphs=graphs, check_kernels=check_kernels
-    )
-    module = freeze(module, frozen) if frozen else module
+    with paused_collector():
+        from hlotext.compiler import compile_module
+        from hlotext.runtime.executable import Options
+
+        options = Options(
+            threads,
+            _names(disable_passes),
+            donate,
+            cpu,
+            graphs=graphs,
+            check_kernels=check_kernels,
+            strict=strict,
+        )
+        module = _frozen(module, frozen)
     return compile_module(module, device, options, (replicas, partitions), communicator)
+
+
+def build(
+    module: Module,
+    path: str | os.PathLike[str],
+    *,
+    emit: str | None = None,
+    target: str | None = None,
+    cpu: str | None = None,
+    name: str | None = None,
+    threads: int = 1,
+    frozen: Mapping[str, Any] | None = None,
+) -> list[Path]:
+    """Write the build, and beside an object or a library its C header. Gives the files."""
+    _check_module(module)
+    with paused_collector():
+        from hlotext.backend.aot import write_build
+        from hlotext.backend.cpu import CpuBackend
+        from hlotext.backend.support import with_devices
+        from hlotext.compiler import generate
+        from hlotext.runtime.executable import Options, Signature
+
+    module, options = with_devices(_frozen(module, frozen)), Options(threads)
+    if module.device_counts != (1, 1):
+        raise HloError("an ahead-of-time build is for one device, but the module has several")
+    signature = Signature.of(module)
+    if signature.has_dynamic_sizes:
+        raise HloError("an ahead-of-time build needs parameters and results of static sizes")
+
+    def program_for(processor: Target) -> Program:
+        processor = dataclasses.replace(processor, threads=threads)
+        program: Program = generate(module, CpuBackend(), processor, options).program
+        return program
+
+    return write_build(program_for, signature, path, emit, target, cpu, name, threads)
+
+
+def _frozen(module: Module, values: Mapping[str, Any] | None) -> Module:
+    if not values:
+        return module
+    from hlotext.passes.constants import freeze
+
+    return freeze(module, values)
 
 
 def _names(names: Sequence[str]) -> tuple[str, ...]:

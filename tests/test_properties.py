@@ -19,6 +19,7 @@ from support import (
 )
 
 import hlotext
+from hlotext.compiler import target_of
 from hlotext.passes.pipeline import Pipeline
 
 seeds = strategies.integers(0, 2**32)
@@ -42,7 +43,9 @@ def test_printing_then_parsing_changes_nothing(seed):
 @given(seed=seeds)
 def test_optimised_equals_unoptimised(target, seed):
     module, args, wanted = case(seed)
-    optimised = hlotext.parse(str(Pipeline(module.clone(), target, verify=True).run_all()))
+    optimised = hlotext.parse(
+        str(Pipeline(module.clone(), target_of(target), verify=True).run_all())
+    )
     assert_same(hlotext.compile(optimised, "interpreter")(*args), wanted)
 
 

@@ -6,8 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from hlotext.analysis.compare import Judge, interpret
-from hlotext.backend.driver import compile_module
-from hlotext.backend.registry import target_of
+from hlotext.compiler import compile_module, target_of
 from hlotext.interpreter import InterpretedModule
 from hlotext.interpreter.machine import Interpreter, Value, arrays_of
 from hlotext.ir import ops

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hlotext.analysis.precision import nudged, widened, widened_array
-from hlotext.backend.driver import compile_module
+from hlotext.compiler import compile_module
 from hlotext.ir import dtypes, ops
 from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError

@@ -14,7 +14,8 @@ from hlotext.analysis.bench import SIMULATED
 from hlotext.analysis.cost import shortened
 from hlotext.analysis.sources import Sources, code_of
 from hlotext.analysis.values import whole_signature
-from hlotext.backend.driver import compile_module, with_devices
+from hlotext.backend.support import with_devices
+from hlotext.compiler import compile_module
 from hlotext.data.display import format_seconds, format_table
 from hlotext.ir import ops
 from hlotext.ir.attributes import Array

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hlotext.analysis.work import CALLERS
-from hlotext.backend.driver import prepared
+from hlotext.backend.support import check_runnable
 from hlotext.interpreter.machine import Interpreter, Value, arrays_of
 from hlotext.ir import ops
 from hlotext.ir.attributes import Array
@@ -59,7 +59,7 @@ class Walker(Interpreter):
     def run(self, module: Module, arrays: Sequence[Array]) -> list[Array]:
         if module.device_counts != (1, 1):
             raise HloError("this runs on one device, but the module has several")
-        prepared(module, "interpreter", Options())
+        check_runnable(module)
         flat = iter(arrays)
         arguments = [nest(p.shape, flat) for p in module.entry.parameters]
         with np.errstate(all="ignore"):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hlotext.analysis.sources import find_instruction
-from hlotext.backend.registry import target_of
+from hlotext.compiler import target_of
 from hlotext.ir import ops
 from hlotext.ir.errors import Source, Span
 from hlotext.ir.module import Computation, Instruction, Module

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Module
 from hlotext.runtime.executable import Executable, Options
-from hlotext.target import Target, gpu_target
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoints
+
+    from hlotext.backend.generator import Generator
 
 ENTRY_POINT_GROUP = "hlotext.backends"
 
@@ -26,7 +27,7 @@ BUILT_IN = {
 
 
 class Backend(Protocol):
-    """A class that takes no arguments and has these methods.
+    """The published kind of backend: a class that takes no arguments and has these methods.
 
     It gets the verified module as the user wrote it, runs what passes it wants, and leaves the
     module unchanged. It raises HloError for what it cannot do.
@@ -38,11 +39,11 @@ class Backend(Protocol):
         """The text of one step of the compilation. It needs no device to be present."""
 
 
-def find_backend(device: str) -> Backend:
+def find_backend(device: str) -> Backend | Generator[Any, Any]:
     name = device.replace("_", "-")
     if name in BUILT_IN:
         path, _, attribute = BUILT_IN[name].partition(":")
-        backend: Backend = getattr(importlib.import_module(path), attribute)()
+        backend: Backend | Generator[Any, Any] = getattr(importlib.import_module(path), attribute)()
         return backend
     for entry_point in _entry_points():
         if entry_point.name.replace("_", "-") == name:
@@ -53,15 +54,6 @@ def find_backend(device: str) -> Backend:
                 raise HloError(f"{message}: {error}") from error
             return installed
     raise _unknown(device)
-
-
-def target_of(device: str, options: Options | None = None) -> Target:
-    """What the passes prepare a module for. A backend that names none gets the processor's."""
-    check_device(device.replace("_", "-"))
-    if device.startswith("gpu"):
-        return gpu_target()
-    target: Target = find_backend("cpu").target(options or Options())  # type: ignore[attr-defined]
-    return target
 
 
 def check_device(device: str) -> None:

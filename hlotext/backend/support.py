@@ -1,17 +1,23 @@
-"""Finds, before anything is compiled, all that keeps a module from running."""
+"""Finds, before anything is compiled, all that keeps a module from running, and its devices."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 
 from hlotext.ir import dtypes, ops
-from hlotext.ir.attributes import Literal
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction, Module, callees_first
+from hlotext.ir.ops.base import Trait
 from hlotext.ir.placement import repacks
 from hlotext.ir.shapes import UNBOUNDED
 from hlotext.libraries.custom_calls import custom_call_problem
+from hlotext.passes.queries import is_elided, with_trait
 
+Requested = tuple[int | None, int | None]
+"""The numbers of replicas and of partitions, where the user gave them."""
+
+_COLLECTIVES = with_trait(Trait.COLLECTIVE)
 NEEDS_HOST_QUEUE = (ops.Infeed, ops.Outfeed, ops.Send, ops.SendDone, ops.Recv, ops.RecvDone)
 _MOST_LISTED = 20
 """Instructions for one reason: a few lines of the message."""
@@ -29,8 +35,16 @@ def problems(module: Module) -> dict[str, list[Instruction]]:
 
 
 def check_runnable(module: Module) -> None:
-    if not (found := problems(module)):
-        return
+    if found := problems(module):
+        _refuse(found)
+    if collectives := _collectives(module):
+        from hlotext.backend.collectives.operations import check_collective
+
+        for instruction in collectives:
+            check_collective(instruction, module.device_counts)
+
+
+def _refuse(found: dict[str, list[Instruction]]) -> None:
     (first, places), *others = found.items()
     if not others and len(places) == 1:
         raise HloError(f"{places[0].name} cannot run: {first}", places[0].span)
@@ -50,11 +64,6 @@ def _place(instruction: Instruction) -> str:
 def _reached(module: Module) -> Iterator[Instruction]:
     for computation in callees_first([module.entry]):
         yield from computation.instructions
-
-
-def is_elided(literal: Literal) -> bool:
-    value = literal.value
-    return any(map(is_elided, value)) if isinstance(value, tuple) else value is None
 
 
 def _problem(instruction: Instruction) -> str | None:
@@ -80,3 +89,34 @@ def _problem(instruction: Instruction) -> str | None:
     if isinstance(op, ops.Bitcast) and repacks(instruction.operands[0].array, instruction.array):
         return "a bitcast of packed sub-byte elements to another width is not supported"
     return None
+
+
+def _collectives(module: Module) -> list[Instruction]:
+    return [i for i in _reached(module) if type(i.op) in _COLLECTIVES]
+
+
+def is_unpartitioned(module: Module) -> bool:
+    """Whether it says how to spread over devices, but is still the program of them all together."""
+    if module.entry.name.partition(".")[0].endswith("_spmd") or "is_scheduled" in module.attributes:
+        return False
+    instructions = [i for c in module.computations for i in c.instructions]
+    return not _collectives(module) and any(map(_is_sharded, instructions))
+
+
+def _is_sharded(i: Instruction) -> bool:
+    if isinstance(i.op, ops.CustomCall) and i.op.custom_call_target == "Sharding":
+        return True
+    is_shardy = "sdy.sharding=" in i.annotations.get("frontend_attributes", "")
+    return is_shardy or (i.sharding is not None and i.sharding.is_tiled)
+
+
+def with_devices(module: Module, requested: Requested = (None, None)) -> Module:
+    """The module, with the numbers of devices that it will run on in its header."""
+    stated = module.device_counts
+    if any(count is not None and count < 1 for count in requested):
+        raise HloError("the numbers of replicas and of partitions must be at least 1")
+    partitions = 1 if stated[1] > 1 and is_unpartitioned(module) else stated[1]
+    counts = requested[0] or stated[0], requested[1] or partitions
+    if counts == stated:
+        return module
+    return dataclasses.replace(module, replicas=counts[0], partitions=counts[1])

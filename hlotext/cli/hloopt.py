@@ -11,6 +11,7 @@ from hlotext.console import print_changes, progress
 
 if TYPE_CHECKING:
     from hlotext.ir.module import Module
+    from hlotext.runtime.executable import Options
 
 _STAGES = ("hlo", "buffer-assignment", "llvm", "asm", "cuda", "ptx")
 _SEPARATOR = "// -----"
@@ -64,10 +65,9 @@ def _run(flags: argparse.Namespace) -> int:
 
 
 def _stage(module: Module, flags: argparse.Namespace) -> str:
-    from hlotext.backend.driver import stage_text
     from hlotext.backend.registry import check_device
+    from hlotext.compiler import stage_text
     from hlotext.passes.constants import fill_constants
-    from hlotext.runtime.executable import Options
 
     check_device(flags.device)
     module = fill_constants(module, 0) if flags.fill_constants else module
@@ -76,12 +76,14 @@ def _stage(module: Module, flags: argparse.Namespace) -> str:
         if flags.stage == "hlo":
             return str(optimized)
     with progress("compiling"):
-        return stage_text(
-            module,
-            flags.device,
-            flags.stage,
-            Options(flags.threads, flags.disable_passes, cpu=flags.cpu, strict=flags.strict),
-        )
+        return stage_text(module, flags.device, flags.stage, _options(flags))
+
+
+def _options(flags: argparse.Namespace) -> Options:
+    from hlotext.runtime.executable import Options
+
+    cpu = getattr(flags, "cpu", None)
+    return Options(flags.threads, flags.disable_passes, cpu=cpu, strict=flags.strict)
 
 
 def optimize_and_dump(
@@ -91,7 +93,7 @@ def optimize_and_dump(
     shows_changes: bool = False,
 ) -> Module:
     from hlotext.analysis.dump import Dump, changed_lines
-    from hlotext.api import optimize
+    from hlotext.compiler import optimize
     from hlotext.ir.printer import print_module
 
     dump = Dump(flags.dump_to, module) if flags.dump_to else None
@@ -106,13 +108,7 @@ def optimize_and_dump(
             print_changes([*changed_lines(texts.pop(0), texts[0]), ""])
 
     with progress("optimising"):
-        result = optimize(
-            module,
-            passes,
-            device=flags.device,
-            disable_passes=flags.disable_passes,
-            on_change=on_change,
-        )
+        result = optimize(module, passes, flags.device, _options(flags), on_change)
     if dump:
         dump.write_page()
     return result

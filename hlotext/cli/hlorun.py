@@ -116,7 +116,7 @@ class _Run:
 
     def _load(self) -> Module:
         from hlotext.api import load
-        from hlotext.backend.driver import is_unpartitioned, with_devices
+        from hlotext.backend.support import is_unpartitioned, with_devices
 
         flags = self.flags
         with progress("reading"):
@@ -171,7 +171,7 @@ class _Run:
         return seeded_inputs(signature.parameters, self.flags.seed)
 
     def _compile(self, module: Module, options: Options) -> Executable:
-        from hlotext.backend.driver import compile_module
+        from hlotext.compiler import compile_module
 
         counts = (self.flags.replicas, self.flags.partitions)
         with progress("compiling"):

@@ -56,6 +56,8 @@ def _own_copy(array: Array, shape: Shape) -> Array:
 
 
 class InterpreterBackend:
+    takes_dynamic_sizes = True
+
     def compile(self, module: Module, options: Options) -> Executable:
         return InterpretedModule(module.clone(), Interpreter(options))
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from hlotext.ir import ops
 from hlotext.ir.dtypes import U8
-from hlotext.ir.module import Computation, Instruction
+from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.ir.shapes import Shape
 from hlotext.kernel import index, values
 from hlotext.kernel.axes import axes_over, simplify_axes
@@ -18,6 +18,21 @@ from hlotext.kernel.program import Buffer, Kernel, Nest, Reduction, Role, Stage,
 from hlotext.kernel.reductions import domain_of, lower_reduction
 from hlotext.kernel.reordering import lower_scatter, lower_sort, stores_of
 from hlotext.passes.fusion import roles
+from hlotext.passes.queries import work_of
+from hlotext.target import Target
+
+
+def lower_module(
+    module: Module, target: Target, calls_library: Callable[[Instruction, Target], bool]
+) -> dict[Instruction, Kernel]:
+    """The kernel of each instruction that has one. Equal instructions share theirs."""
+    kernels, made = {}, dict[Hashable, Kernel]()
+    for i in work_of(module):
+        if not calls_library(i, target):
+            if (key := structure_of(i)) not in made:
+                made[key] = lower(i, kernel_name(i, len(made)))
+            kernels[i] = made[key]
+    return kernels
 
 
 def body_of(instruction: Instruction) -> Computation:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from hlotext.backend.support import is_elided
 from hlotext.data.inputs import made_up, parameter_number
 from hlotext.ir import ops
 from hlotext.ir.aliases import Alias, array_aliases, set_array_aliases
@@ -16,6 +15,7 @@ from hlotext.ir.emitter import Emitter
 from hlotext.ir.errors import HloError, suggestion
 from hlotext.ir.module import Instruction, Module
 from hlotext.ir.shapes import AnyShape, Shape
+from hlotext.passes.queries import is_elided
 from hlotext.passes.rewriter import Rewriter, RuleSet
 from hlotext.runtime.arguments import to_array
 from hlotext.runtime.executable import Signature

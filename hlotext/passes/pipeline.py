@@ -37,7 +37,7 @@ from hlotext.passes.packing import pack_constant_weights
 from hlotext.passes.queries import has_dynamic_shapes
 from hlotext.passes.rewriter import RuleSet
 from hlotext.passes.tuple_simplifier import simplify_tuples
-from hlotext.target import Target, gpu_target
+from hlotext.target import Target
 
 Observer = Callable[[str, Module], None]
 """Called with a pass's name and the module, after each pass that changed it."""
@@ -179,13 +179,13 @@ class Pipeline:
     def __init__(
         self,
         module: Module,
-        target: Target | str,
+        target: Target,
         disable: Iterable[str] = (),
         observer: Observer | None = None,
         verify: bool = False,
     ) -> None:
         self.module, self._observer, self._verify = module, observer, verify
-        self.target = gpu_target() if isinstance(target, str) else target
+        self.target = target
         self._disabled = {find_pass(name).name for name in disable}
         if "fusion" in self._disabled:
             self._disabled |= {"weight-packing", "row-fusion"}

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from hlotext.ir import ops
-from hlotext.ir.attributes import Array, Dims
+from hlotext.ir.attributes import Array, Dims, Literal
 from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.ir.ops.base import BY_OPCODE, Trait
 from hlotext.ir.shapes import Shape
@@ -21,6 +21,7 @@ ALL_OPS = frozenset(BY_OPCODE.values())
 ELEMENTWISE = with_trait(Trait.ELEMENTWISE) - {ops.BitcastConvert, ops.Copy, ops.Map}
 COMMUTATIVE = with_trait(Trait.COMMUTATIVE)
 CONTROL_FLOW = frozenset({ops.While, ops.Conditional})
+_NO_WORK = {ops.Parameter, ops.Constant, ops.Tuple, ops.GetTupleElement, ops.Reshape, ops.AfterAll}
 _EFFECTS = with_trait(Trait.SIDE_EFFECT | Trait.COLLECTIVE)
 
 
@@ -37,6 +38,11 @@ def constant_array(instruction: Instruction) -> Array | None:
         if isinstance(value, np.ndarray):
             return value
     return None
+
+
+def is_elided(literal: Literal) -> bool:
+    value = literal.value
+    return any(map(is_elided, value)) if isinstance(value, tuple) else value is None
 
 
 def uniform_value(instruction: Instruction) -> int | float | complex | None:
@@ -90,6 +96,23 @@ def control_computations(module: Module) -> list[Computation]:
             flow = [i for i in computation.instructions if type(i.op) in CONTROL_FLOW]
             found.update(callee for instruction in flow for callee in instruction.op.callees)
     return [computation for computation in computations if computation in found]
+
+
+def work_of(module: Module) -> list[Instruction]:
+    """What a kernel or a library computes, in a module that has been through the passes."""
+    found, waiting, seen = [], [module.entry], {module.entry}
+    for computation in waiting:
+        for i in computation.instructions:
+            if type(i.op) in CONTROL_FLOW:
+                is_counted = isinstance(i.op, ops.While) and i.config.trip_count is not None
+                callees = (
+                    [i.op.body] if isinstance(i.op, ops.While) and is_counted else i.op.callees
+                )
+                waiting += [callee for callee in dict.fromkeys(callees) if callee not in seen]
+                seen.update(callees)
+            elif type(i.op) not in _NO_WORK and i.shape.nbytes:
+                found.append(i)
+    return found
 
 
 class Effects:

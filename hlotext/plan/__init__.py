@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeGuard
 
 from hlotext.ir.aliases import Alias
@@ -10,25 +10,16 @@ from hlotext.ir.module import Instruction, Module
 from hlotext.plan.allocation import allocate
 from hlotext.plan.builder import PlanBuilder
 from hlotext.plan.coalescing import coalesce
-from hlotext.plan.steps import Copy, Loop, Plan, Routine, Step, all_steps
+from hlotext.plan.steps import Copy, Loop, Plan, Routines, Step, all_steps
 
 _LARGE_COPY = 4096
 _LEAST_ROUNDS = 4
 """Below these, the copies cost less than compiling a loop's body twice."""
 
 
-def make_plan(
-    module: Module,
-    routine_for: Callable[[Instruction], Routine],
-    is_on_host: Callable[[Instruction], bool],
-    alignment: int,
-    donated: Sequence[Alias] = (),
-    host_scratch: Callable[[Instruction], int] = lambda _: 0,
-) -> Plan:
+def make_plan(module: Module, routines: Routines, donated: Sequence[Alias] = ()) -> Plan:
     def build(doubled: set[Instruction]) -> Plan:
-        plan = PlanBuilder(routine_for, is_on_host, host_scratch, doubled).build(
-            module.entry, donated
-        )
+        plan = PlanBuilder(routines, doubled).build(module.entry, donated)
         coalesce(plan)
         return plan
 
@@ -36,7 +27,7 @@ def make_plan(
     # With two rounds at a time, state that cannot be updated in place goes there and back again.
     if copying := {step.instruction for step in all_steps(plan.steps) if _is_copying_loop(step)}:
         plan = build(copying)
-    plan.temp_bytes = allocate(plan.arrays, alignment)
+    plan.temp_bytes = allocate(plan.arrays, routines.alignment)
     return plan
 
 

@@ -25,6 +25,7 @@ from hlotext.plan.steps import (
     Place,
     Plan,
     Routine,
+    Routines,
     Run,
     Space,
     Step,
@@ -44,16 +45,9 @@ def _flat(tree: Tree) -> list[Stored]:
 
 
 class PlanBuilder:
-    def __init__(
-        self,
-        routine_for: Callable[[Instruction], Routine],
-        is_on_host: Callable[[Instruction], bool],
-        host_scratch: Callable[[Instruction], int],
-        doubled: Container[Instruction],
-    ) -> None:
+    def __init__(self, routines: Routines, doubled: Container[Instruction]) -> None:
         """`doubled` are counted loops that take two rounds at a time."""
-        self._doubled, self._host_scratch = doubled, host_scratch
-        self._routine_for, self._is_on_host = routine_for, is_on_host
+        self._routines, self._doubled = routines, doubled
         self._plan = Plan([], [], [])
         self._steps: list[Step] = self._plan.steps
         self._now = 0
@@ -133,11 +127,12 @@ class PlanBuilder:
                 return self._while(i, op, operands[0])
             case ops.Conditional() as op:
                 return self._conditional(i, op, operands)
-        if self._is_on_host(i):
+        if self._routines.is_on_host(i):
             outputs = [self._new(i.name, leaf.nbytes) for leaf in data_leaves(i.shape)]
             inputs = _flat(tuple(operands))
             self._step(
-                HostCall(i, inputs, outputs, self._scratch(i, self._host_scratch(i))), inputs
+                HostCall(i, inputs, outputs, self._scratch(i, self._routines.host_scratch(i))),
+                inputs,
             )
         elif not i.shape.nbytes:
             outputs = [self._new(i.name, 0) for _ in data_leaves(i.shape)]
@@ -157,7 +152,7 @@ class PlanBuilder:
         return self._constants[key]
 
     def _run(self, i: Instruction, operands: list[Stored]) -> list[Stored]:
-        routine = self._routine_for(i)
+        routine = self._routines.routine_for(i)
         updated = {out: self._copy(operands[number]) for out, number in routine.updates.items()}
         inputs = [x if routine.reads(number) else None for number, x in enumerate(operands)]
         outputs = []

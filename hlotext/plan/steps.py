@@ -72,6 +72,19 @@ class Routine(Protocol):
     def may_share(self, output: int, operand: int) -> bool: ...
 
 
+class Routines(Protocol):
+    """A backend's code for the instructions of a module."""
+
+    alignment: int
+
+    def routine_for(self, instruction: Instruction) -> Routine: ...
+
+    def is_on_host(self, instruction: Instruction) -> bool:
+        """Such an instruction is a HostCall, and has no routine."""
+
+    def host_scratch(self, instruction: Instruction) -> int: ...
+
+
 @dataclass(eq=False)
 class Run:
     instruction: Instruction

@@ -13,7 +13,7 @@ import hlotext
 from hlotext.analysis.sources import Sources, find_instruction
 from hlotext.api import load, parse
 from hlotext.atomic import write_text
-from hlotext.backend.driver import stage_text
+from hlotext.compiler import stage_text
 from hlotext.console import progress, report_error
 from hlotext.data.display import show_array
 from hlotext.data.inputs import converted, parameter_number

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from hlotext.analysis.values import whole_signature
-from hlotext.backend.driver import compile_module, with_devices
 from hlotext.backend.registry import check_device
+from hlotext.backend.support import with_devices
+from hlotext.compiler import compile_module
 from hlotext.data.inputs import made_up
 from hlotext.ir import ops, verifier
 from hlotext.ir.attributes import Array

@@ -73,6 +73,10 @@ class Signature:
         entry = module.entry
         return cls([(p.name, p.shape) for p in entry.parameters], entry.root.shape)
 
+    @property
+    def has_dynamic_sizes(self) -> bool:
+        return any(x.dynamic for x in (*(shape for _, shape in self.parameters), *self.results))
+
     def leaves(self, args: Sequence[Any]) -> list[Any]:
         """One argument for each of `parameters`, as the caller gave it."""
         leaves = argument_leaves(args)

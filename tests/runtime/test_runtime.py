@@ -18,7 +18,7 @@ from support import ROOT, assert_same, compile_for, entry, run, whole_numbers
 
 import hlotext
 from hlotext import cache
-from hlotext.backend.cpu import CpuBackend
+from hlotext.compiler import stage_text
 from hlotext.runtime.executable import Options
 from hlotext.runtime.memory import available_memory
 from hlotext.runtime.processors import usable_threads
@@ -157,7 +157,7 @@ def test_a_loop_does_not_copy_state_that_it_cannot_update_in_place(device, round
     module = entry(text)
     (x,) = whole_numbers(module)
     assert_same(compile_for(module, device)(x), compile_for(module, "interpreter")(x))
-    plan = CpuBackend().stage(module, "buffer-assignment", Options())
+    plan = stage_text(module, "cpu", "buffer-assignment", Options())
     assert "copy" not in plan.split("5 times")[1]
 
 

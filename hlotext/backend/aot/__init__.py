@@ -4,51 +4,45 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from hlotext.atomic import output_file, write_text
 from hlotext.backend.aot.entry import write_entry
 from hlotext.backend.aot.header import c_header
 from hlotext.backend.aot.linker import find_linker, link
 from hlotext.backend.aot.main import MainWriter
-from hlotext.backend.cpu import cpu_program
+from hlotext.backend.cpu.emit.program import Program
 from hlotext.backend.cpu.runtime import machine
 from hlotext.backend.cpu.target import CPUS, Target, find_target
-from hlotext.backend.driver import prepared, with_devices
 from hlotext.collector import paused_collector
 from hlotext.ir import ops
 from hlotext.ir.errors import HloError
-from hlotext.ir.module import Instruction, Module
-from hlotext.passes.constants import freeze
-from hlotext.runtime.executable import Options, Signature
+from hlotext.ir.module import Instruction
+from hlotext.runtime.executable import Signature
 
 _KINDS = ("object", "shared", "executable")
 
 
-def build(
-    module: Module,
+def write_build(
+    program_for: Callable[[Target], Program],
+    signature: Signature,
     path: str | os.PathLike[str],
-    *,
-    emit: str | None = None,
-    target: str | None = None,
-    cpu: str | None = None,
-    name: str | None = None,
-    threads: int = 1,
-    frozen: Mapping[str, Any] | None = None,
+    emit: str | None,
+    target: str | None,
+    cpu: str | None,
+    name: str | None,
+    threads: int,
 ) -> list[Path]:
-    """Write the build, and beside an object or a library its C header. Gives the files."""
+    """The arguments after the signature are those of `hlotext.build`."""
     path = Path(path)
     emit = emit or {".o": "object", ".so": "shared"}.get(path.suffix, "executable")
     if emit not in _KINDS:
         raise HloError(f"emit must be one of {', '.join(_KINDS)}, but is {emit}")
     prefix, processor = _prefix(name, path), _target(target, cpu)
     linker = None if emit == "object" else find_linker(processor)
-    module = _checked(freeze(module, frozen) if frozen else module, threads)
-    signature = Signature.of(module)
     with paused_collector():
-        program = cpu_program(module, Options(threads), processor)
+        program = program_for(processor)
         if program.host_calls:
             raise _needs_host([call.instruction for call in program.host_calls])
         write_entry(program, prefix, threads)
@@ -83,17 +77,6 @@ def _target(architecture: str | None, cpu: str | None) -> Target:
         return target
     levels = CPUS[target.architecture]
     return find_target([name for name in levels if target.features >= set(levels[name])][-1])
-
-
-def _checked(module: Module, threads: int) -> Module:
-    module = with_devices(module)
-    if module.device_counts != (1, 1):
-        raise HloError("an ahead-of-time build is for one device, but the module has several")
-    static = prepared(module, "cpu", Options(threads))
-    signature = Signature.of(module)
-    if any(shape.dynamic for shape in (*dict(signature.parameters).values(), *signature.results)):
-        raise HloError("an ahead-of-time build needs parameters and results of static sizes")
-    return static
 
 
 def _needs_host(found: list[Instruction]) -> HloError:

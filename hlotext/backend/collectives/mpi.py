@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hlotext.backend.collectives.groups import Counts
-from hlotext.backend.driver import Requested, compile_for_one, with_devices
+from hlotext.backend.support import Requested, with_devices
 from hlotext.ir.attributes import Array, Dims
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Module
@@ -139,7 +139,11 @@ class RankExecutable(Executable):
 
 
 def compile_for_ranks(
-    module: Module, device: str, options: Options, requested: Requested, communicator: Any
+    compile_one: Callable[[Module, Options], Executable],
+    module: Module,
+    options: Options,
+    requested: Requested,
+    communicator: Any,
 ) -> Executable:
     module = agreed(communicator, lambda: with_devices(module, requested))
     replicas, partitions = counts = module.device_counts
@@ -151,9 +155,7 @@ def compile_for_ranks(
         )
     threads = options.threads or _threads_of_a_rank(communicator)
     options = dataclasses.replace(options, threads=threads, world=MpiWorld(communicator, counts))
-    return RankExecutable(
-        agreed(communicator, lambda: compile_for_one(module, device, options)), communicator
-    )
+    return RankExecutable(agreed(communicator, lambda: compile_one(module, options)), communicator)
 
 
 def _threads_of_a_rank(communicator: Any) -> int:

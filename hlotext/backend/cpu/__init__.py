@@ -3,47 +3,60 @@
 from __future__ import annotations
 
 import dataclasses
+import re
+from collections.abc import Mapping
 
 from hlotext.backend.cpu.emit.program import Program
 from hlotext.backend.cpu.runtime import machine
 from hlotext.backend.cpu.runtime.executable import CpuExecutable
-from hlotext.backend.cpu.target import (
-    check_runs_here,
-    find_target,
-)
-from hlotext.ir.errors import HloError
-from hlotext.ir.module import Module
-from hlotext.passes.pipeline import Pipeline
-from hlotext.plan.report import describe_plan
-from hlotext.runtime.donation import donations
+from hlotext.backend.cpu.target import check_runs_here, find_target
+from hlotext.backend.generator import Generator
+from hlotext.ir.module import Instruction
+from hlotext.kernel.program import Kernel
+from hlotext.libraries import is_host_call
 from hlotext.runtime.executable import Executable, Options, Signature
 from hlotext.runtime.processors import MAX_THREADS, usable_threads
 from hlotext.target import Target
 
+_FUNCTION = re.compile(r'(?ms)^"?_?(k\d+_\w*)[^\n:]*:.*?(?=^\.?Lfunc_end|^\s*\.cfi_endproc|\Z)')
+"""In assembly, a kernel or one of its tasks, which are named after it."""
 
-class CpuBackend:
+
+class CpuBackend(Generator[None, Program]):
+    languages = ("llvm", "asm")
+
     def target(self, options: Options) -> Target:
         threads = min(options.threads or usable_threads(), MAX_THREADS)
         return dataclasses.replace(find_target(options.cpu), threads=threads)
 
-    def compile(self, module: Module, options: Options) -> Executable:
-        check_runs_here(find_target(options.cpu))
-        return CpuExecutable(Signature.of(module), cpu_program(module, options), options)
+    def open(self, options: Options) -> Target:
+        check_runs_here(options.target or find_target(options.cpu))
+        return self.target(options)
 
-    def stage(self, module: Module, name: str, options: Options) -> str:
-        if name not in ("buffer-assignment", "llvm", "asm"):
-            raise HloError(
-                f"the cpu device has no stage {name}; it has buffer-assignment, llvm and asm"
-            )
-        program = cpu_program(module, options)
-        if name == "buffer-assignment":
-            return describe_plan(program.plan)
+    def calls_library(self, instruction: Instruction, target: Target) -> bool:
+        return is_host_call(instruction)
+
+    def schedule(self, kernel: Kernel, target: Target) -> None:
+        return None
+
+    def emit(
+        self,
+        kernels: Mapping[Instruction, Kernel],
+        schedules: Mapping[Kernel, None],
+        target: Target,
+        options: Options,
+    ) -> Program:
+        return Program(kernels, target, options.profile)
+
+    def code(self, program: Program, language: str) -> str:
         text = program.unit.text()
-        return text if name == "llvm" else machine.assembly(text, program.target)
+        return text if language == "llvm" else machine.assembly(text, program.target)
 
+    def kernel_code(self, program: Program) -> tuple[str, dict[str, str]]:
+        parts: dict[str, str] = {}
+        for function in _FUNCTION.finditer(self.code(program, "asm")):
+            parts[function[1]] = parts.get(function[1], "") + function[0]
+        return "asm", parts
 
-def cpu_program(module: Module, options: Options, target: Target | None = None) -> Program:
-    target = target or CpuBackend().target(options)
-    fused = Pipeline(module.clone(), target, options.disable_passes).run_all()
-    threads = min(options.threads or usable_threads(), MAX_THREADS)
-    return Program(fused, target, threads, donations(module, options), options.profile)
+    def load(self, program: Program, signature: Signature, options: Options) -> Executable:
+        return CpuExecutable(signature, program, options)

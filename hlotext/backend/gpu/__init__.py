@@ -2,49 +2,64 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
+from hlotext.backend.generator import Generator
 from hlotext.backend.gpu import nvrtc
 from hlotext.backend.gpu.device import Device
 from hlotext.backend.gpu.executable import GpuExecutable
-from hlotext.backend.gpu.program import Program
-from hlotext.ir.errors import HloError
-from hlotext.ir.module import Module
-from hlotext.passes.pipeline import Pipeline
-from hlotext.plan.report import describe_plan
-from hlotext.runtime.donation import donations
+from hlotext.backend.gpu.program import Program, library_gemm
+from hlotext.ir.module import Instruction
+from hlotext.kernel.program import Kernel
+from hlotext.libraries import is_host_call
 from hlotext.runtime.executable import Executable, Options, Signature
+from hlotext.target import Target, gpu_target
 
 
-def gpu_program(
-    module: Module, options: Options, library_types: frozenset[str] | None = None
-) -> Program:
-    fused = Pipeline(module.clone(), "gpu", options.disable_passes).run_all()
-    return Program(fused, donations(module, options), library_types)
+class GpuBackend(Generator[None, Program]):
+    languages = ("cuda", "ptx")
 
+    def __init__(self) -> None:
+        self.library_names = {"fft": "cuFFT"}
 
-class GpuBackend:
     def device(self, options: Options) -> Device:
         from hlotext.backend.gpu.cupy_device import CupyDevice
 
         return CupyDevice()
 
-    def compile(self, module: Module, options: Options) -> Executable:
-        device = self.device(options)
-        program = gpu_program(module, options, device.library_types)
-        return GpuExecutable(Signature.of(module), program, device, options)
+    def target(self, options: Options) -> Target:
+        return gpu_target()
 
-    def stage(self, module: Module, name: str, options: Options) -> str:
-        if name not in ("buffer-assignment", "cuda", "ptx"):
-            raise HloError(
-                f"the gpu device has no stage {name}; it has buffer-assignment, cuda and ptx"
-            )
-        program = gpu_program(module, options)
-        if name == "buffer-assignment":
-            return describe_plan(program.plan, {"fft": "cuFFT"})
-        return (
-            program.source()
-            if name == "cuda"
-            else nvrtc.compile_cuda(program.source(), "compute_90").code.decode()
-        )
+    def open(self, options: Options) -> Target:
+        self._device = self.device(options)
+        return self._device.target
+
+    def calls_library(self, instruction: Instruction, target: Target) -> bool:
+        return is_host_call(instruction) or library_gemm(instruction, target) is not None
+
+    def schedule(self, kernel: Kernel, target: Target) -> None:
+        return None
+
+    def emit(
+        self,
+        kernels: Mapping[Instruction, Kernel],
+        schedules: Mapping[Kernel, None],
+        target: Target,
+        options: Options,
+    ) -> Program:
+        return Program(kernels, target)
+
+    def code(self, program: Program, language: str) -> str:
+        source = program.source()
+        if language == "cuda":
+            return source
+        return nvrtc.compile_cuda(source, f"compute_{program.target.capability}").code.decode()
+
+    def kernel_code(self, program: Program) -> tuple[str, dict[str, str]]:
+        return "cuda", program.kernel_sources()
+
+    def load(self, program: Program, signature: Signature, options: Options) -> Executable:
+        return GpuExecutable(signature, program, self._device, options)
 
 
 class SimulatorBackend(GpuBackend):

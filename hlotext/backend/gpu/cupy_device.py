@@ -29,6 +29,7 @@ from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction
 from hlotext.ir.shapes import Shape
 from hlotext.runtime.memory import format_bytes
+from hlotext.target import gpu_target
 
 _INSTEAD = "to run without a GPU, use --device=cpu"
 _OLD_DRIVER = 35
@@ -111,9 +112,7 @@ class CupyDevice:
                 f"this GPU has compute capability {self.capability / 10}; hlotext needs 7.5 with "
                 "CUDA 13, and 6.0 with 'hlotext[cuda12]'"
             )
-        self.library_types = (
-            None if self.capability >= 80 else frozenset({"f16", "f32", "f64", "c64", "c128"})
-        )
+        self.target = gpu_target(self.capability)
 
     def load(self, source: str, functions: Sequence[Launch]) -> dict[str, Any]:
         code = nvrtc.cubin(source, f"sm_{self.capability}", self._cuda)

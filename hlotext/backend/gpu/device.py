@@ -10,6 +10,7 @@ from hlotext.backend.gpu.launches import Launch
 from hlotext.ir.attributes import Array
 from hlotext.ir.module import Instruction
 from hlotext.ir.shapes import Shape
+from hlotext.target import Target
 
 
 class Memory(NamedTuple):
@@ -58,8 +59,7 @@ class Queue(Protocol):
 
 
 class Device(Protocol):
-    library_types: frozenset[str] | None
-    """The types that cuBLAS multiplies on this card; None for all."""
+    target: Target
 
     def load(self, source: str, functions: Sequence[Launch]) -> dict[str, Any]: ...
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from hlotext.backend.gpu.launches import ALIGNMENT, Launch
 from hlotext.backend.gpu.routines import Gemm, Kernels, as_gemm
-from hlotext.ir.aliases import Alias
-from hlotext.ir.module import Instruction, Module
-from hlotext.kernel.lower import kernel_name, lower, structure_of
+from hlotext.ir import dtypes
+from hlotext.ir.module import Instruction
+from hlotext.kernel.program import Kernel
 from hlotext.libraries import is_host_call
-from hlotext.plan import make_plan
-from hlotext.plan.steps import Copy, Loop, Run, Step, arrays_of, blocks_of
+from hlotext.plan.steps import Copy, Loop, Plan, Run, Step, arrays_of, blocks_of
+from hlotext.target import Target
 
 _CACHED_BYTES = 64 << 10
 """How a buffer this small is read does not matter."""
@@ -29,30 +29,40 @@ class Traffic(NamedTuple):
     is_coalesced: bool = True
 
 
+def library_gemm(instruction: Instruction, target: Target) -> Gemm | None:
+    gemm = as_gemm(instruction)
+    if gemm and gemm.a.dtype is dtypes.BF16 and "cublas-bf16" not in target.libraries:
+        return None
+    return gemm
+
+
 class Program:
-    def __init__(
-        self,
-        module: Module,
-        donated: Sequence[Alias] = (),
-        has_cublas_for: frozenset[str] | None = None,
-    ) -> None:
-        self._routines: dict[Hashable, Kernels] = {}
-        self._library_types = has_cublas_for
-        self.plan = make_plan(module, self._routine_for, is_host_call, ALIGNMENT, donated)
+    alignment = ALIGNMENT
+
+    def __init__(self, kernels: Mapping[Instruction, Kernel], target: Target) -> None:
+        self.target, self._kernels = target, kernels
+        self._routines = {kernel: Kernels(kernel) for kernel in dict.fromkeys(kernels.values())}
         self.functions: list[Launch] = [
             x for r in self._routines.values() for x in r.launches.all if x.source
         ]
 
-    def _routine_for(self, instruction: Instruction) -> Kernels | Gemm:
-        gemm = as_gemm(instruction)
-        if gemm and (self._library_types is None or gemm.a.dtype.name in self._library_types):
-            return gemm
-        key = structure_of(instruction)
-        if key not in self._routines:
-            self._routines[key] = Kernels(
-                lower(instruction, kernel_name(instruction, len(self._routines)))
-            )
-        return self._routines[key]
+    def link(self, plan: Plan) -> None:
+        self.plan = plan
+
+    def is_on_host(self, instruction: Instruction) -> bool:
+        return is_host_call(instruction)
+
+    def host_scratch(self, instruction: Instruction) -> int:
+        return 0
+
+    def routine_for(self, instruction: Instruction) -> Kernels | Gemm:
+        return library_gemm(instruction, self.target) or self._routines[self._kernels[instruction]]
+
+    def kernel_sources(self) -> dict[str, str]:
+        return {
+            routine.name: "\n".join(x.source for x in routine.launches.all if x.source)
+            for routine in self._routines.values()
+        }
 
     def source(self) -> str:
         prelude = Path(__file__).with_name("prelude.h").read_text()

@@ -25,6 +25,7 @@ from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction
 from hlotext.ir.shapes import Shape
 from hlotext.runtime.memory import require_memory
+from hlotext.target import gpu_target
 
 _ONE_LAUNCH_AT_A_TIME = threading.Lock()
 _TYPES = {code: dtype for dtype, code in DATA_TYPES.items()}
@@ -33,7 +34,7 @@ _Work = Callable[[], object] | tuple[int, int]
 
 
 class SimulatedDevice:
-    library_types: frozenset[str] | None = None
+    target = gpu_target()
 
     def __init__(self, is_checked: bool = False) -> None:
         self.is_checked = is_checked

@@ -23,11 +23,12 @@ from support import (
 )
 
 import hlotext
-from hlotext.backend.gpu import cupy_device, gpu_program, nvrtc, simulator_build
+from hlotext.backend.gpu import cupy_device, nvrtc, simulator_build
 from hlotext.backend.gpu.fft import transform
 from hlotext.backend.gpu.launches import MULTIPROCESSORS
 from hlotext.backend.gpu.program import Program
 from hlotext.backend.gpu.routines import COMPUTE_32F, COMPUTE_TF32, as_gemm
+from hlotext.compiler import compilation_of
 from hlotext.ir import ops
 from hlotext.runtime.executable import Options
 
@@ -49,7 +50,7 @@ def has_nvrtc():
 
 
 def source_of(module):
-    return gpu_program(module, Options()).source()
+    return compilation_of(module, "gpu", Options()).program.source()
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
@@ -76,7 +77,10 @@ def test_ptx_needs_no_gpu(has_nvrtc):
 @pytest.mark.parametrize("name", ["softmax", "elementwise_chain", "column_reduce", "transpose_add"])
 def test_memory_bound_workloads(name):
     module = hlotext.load(WORKLOADS / f"{name}.hlo")
-    signature, launches = hlotext.Signature.of(module), gpu_program(module, Options()).traffic()
+    signature, launches = (
+        hlotext.Signature.of(module),
+        compilation_of(module, "gpu", Options()).program.traffic(),
+    )
     least = sum(
         shape.nbytes for shape in [*dict(signature.parameters).values(), *signature.results]
     )
@@ -92,7 +96,9 @@ def test_the_report_counts_what_the_simulator_sees(name):
     module, counter = entry(CASES[name]), simulator_build.scheduler().simulator_global_bytes
     before = counter()
     assert_agrees_with_interpreter(module, "gpu-sim")
-    reported = sum(launch.nbytes for launch in gpu_program(module, Options()).traffic())
+    reported = sum(
+        launch.nbytes for launch in compilation_of(module, "gpu", Options()).program.traffic()
+    )
     assert counter() - before == pytest.approx(reported, rel=0.05)
 
 
@@ -100,7 +106,7 @@ def test_the_report_sees_scattered_access():
     module = entry(
         "x = f32[4096,64] parameter(0) y = f32[4096,1] slice(x), slice={[0:4096], [3:4]}"
     )
-    assert not gpu_program(module, Options()).traffic()[0].is_coalesced
+    assert not compilation_of(module, "gpu", Options()).program.traffic()[0].is_coalesced
 
 
 @needs("g++")
@@ -145,7 +151,9 @@ def test_cublas_takes_any_transposition_without_a_copy(device, dtype, left, righ
     module = entry(f"""x = {dtype}[3,{x}] parameter(0) y = {dtype}[3,{y}] parameter(1)
     d = dot(x, y), lhs_batch_dims={{0}},
       rhs_batch_dims={{0}}, lhs_contracting_dims={{{left}}}, rhs_contracting_dims={{{right}}}""")
-    assert [step.name for step in gpu_program(module, Options()).traffic()] == ["dot"]
+    assert [step.name for step in compilation_of(module, "gpu", Options()).program.traffic()] == [
+        "dot"
+    ]
     assert_agrees_with_interpreter(module, device)
 
 

@@ -9,24 +9,23 @@ from __future__ import annotations
 
 import contextlib
 import enum
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from hlotext.backend.cpu.emit.fourier import Transform, is_generated_transform
 from hlotext.backend.cpu.emit.kernels import emit_kernel
 from hlotext.backend.cpu.emit.llvm import NULL, Function, Unit, Value, constant, parameters
 from hlotext.backend.cpu.emit.workers import ALIGNMENT, KernelFunction
 from hlotext.backend.cpu.target import Target
-from hlotext.ir.aliases import Alias
-from hlotext.ir.module import Instruction, Module
-from hlotext.kernel.lower import copy_kernel, kernel_name, lower, structure_of
+from hlotext.ir.module import Instruction
+from hlotext.kernel.lower import copy_kernel, kernel_name, structure_of
 from hlotext.kernel.program import Kernel
 from hlotext.libraries import is_host_call
-from hlotext.plan import make_plan
 from hlotext.plan.steps import (
     Branch,
     Copy,
     HostCall,
     Loop,
+    Plan,
     Run,
     Space,
     Step,
@@ -59,10 +58,6 @@ class Context(enum.IntEnum):
     """Memory for the times of steps."""
     SPENT = 3
     """The cycles since the last poll."""
-
-
-def _is_on_host(instruction: Instruction) -> bool:
-    return is_host_call(instruction) and not is_generated_transform(instruction)
 
 
 class CpuRoutine:
@@ -99,37 +94,44 @@ class CpuRoutine:
 
 
 class Program:
+    alignment = ALIGNMENT
+
     def __init__(
-        self,
-        module: Module,
-        target: Target,
-        threads: int,
-        donated: Sequence[Alias] = (),
-        is_timed: bool = False,
+        self, kernels: Mapping[Instruction, Kernel], target: Target, is_timed: bool = False
     ) -> None:
-        self.unit, self.target, self._threads, self._is_timed = Unit(), target, threads, is_timed
+        self.unit, self.target, self._is_timed = Unit(), target, is_timed
+        self._kernels, self._threads = kernels, target.threads
         self._routines: dict[Hashable, CpuRoutine] = {}
-        self.plan = make_plan(module, self._routine_for, _is_on_host, ALIGNMENT, donated)
         self.host_calls: list[HostCall] = []
         self.timed_steps: list[Run | HostCall | Copy] = []
         self.has_loops = False
         self._parts = 0
         self._on_stack: dict[Storage, Value] = {}
-        self.entry = self._function(ENTRY, "")
-        self.cycles = self._steps(self.entry, self.plan.steps)
+        for instruction, kernel in kernels.items():
+            if kernel not in self._routines:
+                self._routines[kernel] = CpuRoutine(kernel, self.unit, target, target.threads)
+                self._routines[kernel].function.comment = str(instruction.shape)[:200]
+
+    def link(self, plan: Plan) -> None:
+        self.plan, self.entry = plan, self._function(ENTRY, "")
+        self.cycles = self._steps(self.entry, plan.steps)
         self.entry.give(0)
 
-    def _routine_for(self, instruction: Instruction) -> CpuRoutine:
+    def is_on_host(self, instruction: Instruction) -> bool:
+        return is_host_call(instruction) and not is_generated_transform(instruction)
+
+    def host_scratch(self, instruction: Instruction) -> int:
+        return 0
+
+    def routine_for(self, instruction: Instruction) -> CpuRoutine:
+        if instruction in self._kernels:
+            return self._routines[self._kernels[instruction]]
         key = structure_of(instruction)
         if key not in self._routines:
-            name = kernel_name(instruction, len(self._routines))
-            if is_generated_transform(instruction):
-                transform = Transform(instruction, name, self.target)
-                kernel, emit = transform.kernel, transform.emit
-            else:
-                kernel, emit = lower(instruction, name), None
-            self._routines[key] = CpuRoutine(kernel, self.unit, self.target, self._threads, emit)
-            self._routines[key].function.comment = str(instruction.shape)[:200]
+            fft = Transform(instruction, kernel_name(instruction, len(self._routines)), self.target)
+            self._routines[key] = CpuRoutine(
+                fft.kernel, self.unit, self.target, self._threads, fft.emit
+            )
         return self._routines[key]
 
     def _function(self, name: str, linkage: str) -> Function:

@@ -119,7 +119,8 @@ class CpuExecutable(Executable):
             self.__class__ = type("CpuExecutable", (CpuExecutable,), {"__call__": self._native})
 
     def _describe(self, program: Program, options: Options) -> Array:
-        for name in runtime().kernels if program.target is host_target() else ():
+        is_host = machine.identity_of(program.target) == machine.identity_of(host_target())
+        for name in runtime().kernels if is_host else ():
             program.unit.leave_out(name)
         code = machine.object_code(program.unit.text(), program.target)
         library = machine.link(code, [ENTRY], runtime().imports)
