@@ -130,7 +130,7 @@ def build(
 def _frozen(module: Module, values: Mapping[str, Any] | None) -> Module:
     if not values:
         return module
-    from hlotext.passes.constants import freeze
+    from hlotext.data.constants import freeze
 
     return freeze(module, values)
 

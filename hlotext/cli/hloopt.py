@@ -67,7 +67,7 @@ def _run(flags: argparse.Namespace) -> int:
 def _stage(module: Module, flags: argparse.Namespace) -> str:
     from hlotext.backend.registry import check_device
     from hlotext.compiler import stage_text
-    from hlotext.passes.constants import fill_constants
+    from hlotext.data.constants import fill_constants
 
     check_device(flags.device)
     module = fill_constants(module, 0) if flags.fill_constants else module

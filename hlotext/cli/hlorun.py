@@ -122,7 +122,7 @@ class _Run:
         with progress("reading"):
             module = load(flags.file)
         if flags.fill_constants:
-            from hlotext.passes.constants import fill_constants
+            from hlotext.data.constants import fill_constants
 
             module = fill_constants(module, flags.seed)
             self.say("constants that the dump left out are made up, so the results mean nothing")

@@ -14,6 +14,7 @@ from hlotext.ir.module import Instruction
 from hlotext.libraries.random_state import next_random_state
 
 _LOW, _HALF = np.uint64(0xFFFFFFFF), np.uint64(32)
+"""The mask and the shift that split a u64 into its two words."""
 
 
 @evaluates(ops.Rng)

@@ -9,3 +9,5 @@ MAX_TUPLE_ELEMENTS = 1 << 18
 """At all levels together. A few lines can double a tuple forty times."""
 MAX_DEVICES = 1 << 20
 """That a replica group or a sharding names."""
+MAX_INSTRUCTIONS = 1_000_000
+"""To compile, with each callee written out at each use. A few lines can double it forty times."""

@@ -35,8 +35,7 @@ if TYPE_CHECKING:
 
 MATH = frozenset(
     {"exp", "expm1", "log", "log1p", "pow", "rsqrt", "cbrt", "hypot", "erf"}
-    | {"sin", "cos", "tan", "asin", "acos", "atan2"}
-    | {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
+    | {"sin", "cos", "tan", "atan2", "tanh"}
 )
 
 

@@ -10,6 +10,7 @@ from hlotext.ir.dtypes import BF16, F16, F32, F64, S32, U8, U16, U32, DType
 from hlotext.kernel.expr import Apply, Const, Expr, call, is_nan, select
 
 _F32_MANTISSA, _F32_BIAS = 23, 127
+"""As IEEE 754 has them."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ FORMATS = {
     dtypes.F6E2M3FN: Format(2, 3, 1, 0x1F, 0x1F, None),
     dtypes.F4E2M1FN: Format(2, 1, 1, 0x7, 0x7, None),
 }
+"""As ml_dtypes defines them. bf16 and f8e8m0fnu are cut from an f32, and need no entry."""
 
 
 def decode(bits: Expr, dtype: DType) -> Expr:

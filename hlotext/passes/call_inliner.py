@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from hlotext.ir import ops
 from hlotext.ir.errors import HloError
+from hlotext.ir.limits import MAX_INSTRUCTIONS
 from hlotext.ir.module import NO_ANNOTATIONS, Computation, Instruction, Module
+from hlotext.passes.queries import CONTROL_FLOW
 from hlotext.passes.rewriter import Rewriter, RuleSet
 
 CALLS = frozenset({ops.Call, ops.Fusion, ops.AsyncStart, ops.AsyncUpdate, ops.AsyncDone})
-
-MAX_INSTRUCTIONS = 20_000_000
-"""A few lines of calls that each call the next one twice would fill any memory."""
 
 _rules = RuleSet()
 
@@ -51,14 +50,16 @@ def result_of_start(b: Rewriter, root: Instruction, op: ops.Op) -> Instruction:
 
 
 def _check_size(computations: list[Computation]) -> None:
+    """Branches and loop bodies count too, since the plan has their steps once for each use."""
     sizes: dict[Computation, int] = {}
+    copying = CALLS | CONTROL_FLOW
     for computation in computations:
-        calls = [i for i in computation.instructions if type(i.op) in CALLS]
+        calls = [i for i in computation.instructions if type(i.op) in copying]
         inlined = sum(sizes[callee] for call in calls for callee in call.op.callees)
         sizes[computation] = size = len(computation.instructions) + inlined
         if size > MAX_INSTRUCTIONS:
             raise HloError(
-                f"with its calls inlined, {computation.name} has {size:,} instructions, "
-                f"but the limit is {MAX_INSTRUCTIONS:,}",
+                f"with its calls, branches and loop bodies written out, {computation.name} has "
+                f"{size:,} instructions, but the limit is {MAX_INSTRUCTIONS:,}",
                 at=computation.span,
             )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import heapq
+import bisect
 from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from hlotext.plan.steps import Place, Space, Storage, Stored
 from hlotext.rounding import round_up
@@ -13,6 +15,8 @@ _LEAST_TEMPORARY_BYTES = 4096
 """Less than this is not worth searching the results for."""
 _LEAST_RESULT_BYTES = 128 << 10
 """A smaller result may not start on a cache line."""
+_END = 1 << 62
+"""Later than any step."""
 
 
 class _Life(NamedTuple):
@@ -24,28 +28,30 @@ class _Life(NamedTuple):
 
 
 def allocate(arrays: Sequence[Stored], alignment: int) -> int:
-    """The size of the arena. The largest temporaries choose first, and take the lowest gap."""
+    """The size of the arena. The largest temporaries choose first, and take the lowest gap.
+
+    The large results and the arena are searched as one line of addresses, the arena last.
+    """
     lives = [_life(storage) for storage in dict.fromkeys(array.storage for array in arrays)]
     results = [
-        life
+        (place, life)
         for life in lives
-        if life.storage.place and life.storage.place.space is Space.RESULT
+        if (place := life.storage.place) and place.space is Space.RESULT
         if life.nbytes >= _LEAST_RESULT_BYTES
     ]
     temporaries = [life for life in lives if life.storage.place is None]
-    neighbours, total = _neighbours(temporaries), 0
+    line, starts, total = _Line(2 * len(results) + len(temporaries), alignment), [0], 0
+    for _, life in results:
+        line.take(starts[-1], life.nbytes, life.first, _END)
+        line.take(starts[-1] + life.nbytes, 1, -_END, _END)  # So that no gap spans two results.
+        starts.append(round_up(starts[-1] + life.nbytes + 1, alignment))
+    regions = [*(place for place, _ in results), Place(Space.ARENA)]
     for life in sorted(temporaries, key=lambda life: -life.nbytes):
-        taken = [(x.storage.place, x.nbytes) for x in neighbours[life.storage] if x.storage.place]
-        candidates = results if life.nbytes >= _LEAST_TEMPORARY_BYTES else []
-        for result in candidates:
-            if result.first > life.last and result.nbytes >= life.nbytes and result.storage.place:
-                place = _lowest_gap(result.storage.place, life.nbytes, taken, alignment)
-                if place.offset + life.nbytes <= result.nbytes:
-                    break
-        else:
-            place = _lowest_gap(Place(Space.ARENA), life.nbytes, taken, alignment)
-            total = max(total, place.offset + life.nbytes)
-        life.storage.place = place
+        address = line.lowest_gap(life, starts[0 if life.nbytes >= _LEAST_TEMPORARY_BYTES else -1])
+        line.take(address, life.nbytes, life.first, life.last)
+        number = bisect.bisect(starts, address) - 1
+        life.storage.place = regions[number]._replace(offset=address - starts[number])
+        total = max(total, address + life.nbytes - starts[-1])
     return total
 
 
@@ -54,26 +60,24 @@ def _life(storage: Storage) -> _Life:
     return _Life(arrays[0].start // 2, max(x.end for x in arrays) // 2, arrays[0].nbytes, storage)
 
 
-def _neighbours(lives: list[_Life]) -> dict[Storage, list[_Life]]:
-    """For each, those that live at some same time."""
-    found: dict[Storage, list[_Life]] = {}
-    active: list[tuple[int, int, _Life]] = []
-    for number, life in enumerate(sorted(lives, key=lambda life: life.first)):
-        while active and active[0][0] < life.first:
-            heapq.heappop(active)
-        found[life.storage] = [other for _, _, other in active]
-        for other in found[life.storage]:
-            found[other.storage].append(life)
-        heapq.heappush(active, (life.last, number, life))
-    return found
+class _Line:
+    """What is taken, and when. Thousands of arrays may live at once, so NumPy does the search."""
 
+    def __init__(self, capacity: int, alignment: int) -> None:
+        # In floats, addresses are exact for any memory that exists, and absurd ones cannot wrap.
+        self._taken, self._count, self._alignment = np.empty((4, capacity)), 0, alignment
 
-def _lowest_gap(
-    region: Place, nbytes: int, taken: list[tuple[Place, int]], alignment: int
-) -> Place:
-    offset = 0
-    for start, size in sorted((p.offset, size) for p, size in taken if p[:2] == region[:2]):
-        if offset + nbytes <= start:
-            break
-        offset = max(offset, round_up(start + size, alignment))
-    return region._replace(offset=offset)
+    def take(self, address: int, nbytes: int, first: int, last: int) -> None:
+        end = round_up(address + nbytes, self._alignment)
+        self._taken[:, self._count] = address, end, first, last
+        self._count += 1
+
+    def lowest_gap(self, life: _Life, least: int) -> int:
+        start, end, first, last = self._taken[:, : self._count]
+        (met,) = ((first <= life.last) & (last >= life.first) & (end > least)).nonzero()
+        if not met.size:
+            return least
+        met = met[start[met].argsort(kind="stable")]
+        free = np.maximum.accumulate(np.concatenate([[least], end[met]]))
+        (fitting,) = (free[:-1] + life.nbytes <= start[met]).nonzero()
+        return int(free[fitting[0] if fitting.size else -1])

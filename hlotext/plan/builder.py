@@ -36,6 +36,8 @@ from hlotext.runtime.memory import aligned_block
 
 Tree = Any
 """A Stored, a tuple of trees, or None for a token."""
+_MOST_PAIRS = 600
+"""Of a kernel's inputs and outputs, each of which is searched for a way to share memory."""
 
 
 def _flat(tree: Tree) -> list[Stored]:
@@ -155,10 +157,10 @@ class PlanBuilder:
         routine = self._routines.routine_for(i)
         updated = {out: self._copy(operands[number]) for out, number in routine.updates.items()}
         inputs = [x if routine.reads(number) else None for number, x in enumerate(operands)]
-        outputs = []
-        for number, leaf in enumerate(i.shape.leaves()):
+        outputs, leaves = [], i.shape.leaves()
+        for number, leaf in enumerate(leaves):
             outputs.append(updated.get(number) or self._new(i.name, leaf.nbytes))
-            if number not in updated:
+            if number not in updated and len(inputs) * len(leaves) <= _MOST_PAIRS:
                 outputs[-1].may_replace = list(_shareable(routine, number, leaf.nbytes, inputs))
         scratch = self._scratch(i, routine.scratch_bytes)
         for array in updated.values():
@@ -261,11 +263,11 @@ def _join(earlier: Stored, later: Stored) -> Stored:
 def _shareable(
     routine: Routine, output: int, nbytes: int, inputs: list[Stored | None]
 ) -> Iterator[Stored]:
-    for x in dict.fromkeys(inputs):
+    numbers: dict[Stored, list[int]] = {}
+    for number, x in enumerate(inputs):
         if x is not None and x.nbytes == nbytes:
-            numbers = [number for number, other in enumerate(inputs) if other is x]
-            if all(routine.may_share(output, number) for number in numbers):
-                yield x
+            numbers.setdefault(x, []).append(number)
+    return (x for x in numbers if all(routine.may_share(output, n) for n in numbers[x]))
 
 
 def _changing(loop_instruction: Instruction) -> list[bool]:

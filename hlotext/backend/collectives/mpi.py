@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hlotext.backend.collectives.groups import Counts
 from hlotext.backend.support import Requested, with_devices
 from hlotext.ir.attributes import Array, Dims
 from hlotext.ir.errors import HloError
+from hlotext.ir.groups import Counts
 from hlotext.ir.module import Module
 from hlotext.ir.ops.rules import counted
 from hlotext.runtime.executable import Executable, Options

@@ -6,16 +6,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hlotext.backend.collectives.groups import (
+from hlotext.backend.collectives.world import ThreadWorld, World
+from hlotext.ir import ops
+from hlotext.ir.attributes import Array, Dims
+from hlotext.ir.errors import HloError
+from hlotext.ir.groups import (
     Counts,
     device_groups,
     device_pairs,
     is_native_reduction,
 )
-from hlotext.backend.collectives.world import ThreadWorld, World
-from hlotext.ir import ops
-from hlotext.ir.attributes import Array, Dims
-from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction
 from hlotext.ir.patterns import simple_reducer
 

@@ -10,9 +10,9 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from hlotext.backend.collectives.groups import Counts
 from hlotext.ir.attributes import Array, Dims
 from hlotext.ir.errors import HloError
+from hlotext.ir.groups import Counts
 
 T = TypeVar("T")
 

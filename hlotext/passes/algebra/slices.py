@@ -11,6 +11,9 @@ from hlotext.ir.module import Instruction
 from hlotext.passes.queries import constant_array, integer_value
 from hlotext.passes.rewriter import Rewriter, RuleSet
 
+_MOST_PARTS = 128
+"""A kernel has a loop and an argument for each, and LLVM's time grows with their square."""
+
 rules = RuleSet()
 
 
@@ -125,6 +128,18 @@ def drop_reverse(b: Rewriter, root: Instruction, op: ops.Reverse) -> Instruction
 def concatenate_one(b: Rewriter, root: Instruction, op: ops.Concatenate) -> Instruction | None:
     """concatenate(x) => x"""
     return root.operands[0] if len(root.operands) == 1 else None
+
+
+@rules.on(ops.Concatenate)
+def concatenate_in_groups(
+    b: Rewriter, root: Instruction, op: ops.Concatenate
+) -> Instruction | None:
+    """concatenate(very many) => concatenate(concatenate(some), concatenate(more), ...)"""
+    parts, size = root.operands, _MOST_PARTS // 2
+    if len(parts) <= _MOST_PARTS:
+        return None
+    groups = [b.add(op, *parts[n : n + size]) for n in range(0, len(parts), size)]
+    return b.emit(op, root.shape, *groups)
 
 
 @rules.on(ops.Scatter)

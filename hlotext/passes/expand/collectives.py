@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from hlotext.backend.collectives.groups import group_size, is_native_reduction
 from hlotext.ir import dtypes, ops
 from hlotext.ir.emitter import Emitter
+from hlotext.ir.groups import group_size, is_native_reduction
 from hlotext.ir.module import Instruction, Module
 from hlotext.ir.patterns import simple_reducer
 from hlotext.ir.shapes import Shape

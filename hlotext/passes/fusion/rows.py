@@ -25,6 +25,8 @@ _MAX_COLUMN_BYTES = 64 << 10
 _SMALL = 2048
 """Elements. A GPU runs nests up to this size in one block, because a launch costs more."""
 _WORTH_SHARING = 32 << 10
+_MAX_SIZE = 1000
+"""Instructions, which all go into one function. LLVM's time grows faster than its length."""
 
 
 class Rows(NamedTuple):
@@ -35,6 +37,8 @@ class Rows(NamedTuple):
     product_rows: frozenset[tuple[int, int]]
     """For each matrix product, the rows of all its matrices and the rows of one."""
     is_small: bool
+    size: int = 1
+    """Instructions."""
 
 
 def _most_operand_bytes(m: int, n: int, k: int) -> int:
@@ -81,7 +85,7 @@ class RowFusion(Graph[Rows]):
             return None
         hero = next(filter(roles.has_own_loop, body), None)
         sizes = [leaf.size for x in outputs for leaf in x.shape.leaves()]
-        rows = Rows(sizes[0], 1, i.shape.nbytes, frozenset(), max(sizes) <= _SMALL)
+        rows = Rows(sizes[0], 1, i.shape.nbytes, frozenset(), max(sizes) <= _SMALL, len(body))
         if isinstance(outputs[0].op, ops.Concatenate) and len(outputs) == 1:
             rows = rows._replace(count=math.prod(i.dims[: outputs[0].op.dimensions[0]]))
         if hero is not None:
@@ -133,6 +137,9 @@ class RowFusion(Graph[Rows]):
                         problem = f"a row of {user.name} needs all of {source.name}"
         products = a.product_rows | b.product_rows
         merged = Rows(count, a.nests + b.nests, a.nbytes + b.nbytes, products, is_small)
+        merged = merged._replace(size=a.size + b.size)
+        if merged.size > _MAX_SIZE:
+            return "together they have too many instructions for one function"
         if is_small and self._target.warp and merged.nbytes <= self._target.row_bytes:
             return merged
         if count < _MIN_ROWS:
