@@ -22,7 +22,7 @@ NEEDS_HOST_QUEUE = (ops.Infeed, ops.Outfeed, ops.Send, ops.SendDone, ops.Recv, o
 _MOST_LISTED = 20
 """Instructions for one reason: a few lines of the message."""
 _SUSPECTS = {ops.Constant, ops.CustomCall, ops.Bitcast, ops.CollectivePermute, *NEEDS_HOST_QUEUE}
-_SUSPECTS.add(ops.CollectivePermuteStart)
+_SUSPECTS |= {ops.CollectivePermuteStart, ops.Convolution}
 
 
 def problems(module: Module) -> dict[str, list[Instruction]]:
@@ -77,11 +77,15 @@ def _problem(instruction: Instruction) -> str | None:
         return None
     if isinstance(op, ops.Constant) and is_elided(op.literal):
         return (
-            "the dump left this constant's data out; dump again with --xla_dump_large_constants, "
+            "the text leaves this constant's data out. From JAX, save lowered.as_text(), or "
+            "compiled.runtime_executable().hlo_modules()[0].as_serialized_hlo_module_proto(); "
+            "from XLA, dump with --xla_dump_large_constants; "
             "or pass --fill-constants to time the module on made-up values"
         )
     if isinstance(op, ops.CustomCall):
         return custom_call_problem(instruction)
+    if isinstance(op, ops.Convolution) and op.sparsity_config is not None:
+        return "a convolution with a sparsity_config is not supported"
     if isinstance(op, NEEDS_HOST_QUEUE):
         return f"{op.opcode} needs a queue to a host program or to another device"
     if isinstance(op, ops.Permute) and op.slice_sizes is not None:

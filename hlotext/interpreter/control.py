@@ -12,7 +12,7 @@ from hlotext.ir.module import Instruction
 from hlotext.ir.patterns import simple_reducer
 from hlotext.ir.shapes import TupleShape, data_leaves
 from hlotext.libraries import returning_results
-from hlotext.libraries.custom_calls import is_annotation, is_top_k
+from hlotext.libraries.custom_calls import is_annotation, is_top_k, is_vendor_call
 from hlotext.runtime.executable import nest
 
 
@@ -104,4 +104,6 @@ def _custom_call(machine: Interpreter, root: Instruction, op: ops.Op, *operands:
     if is_top_k(root):
         values = root.shape.leaves()[0]
         return top_k(operands[0], values.dtype, values.dims[-1], largest=True)
+    if is_vendor_call(root):
+        return machine.call(machine.plain_form(root), operands)
     return machine.call_host(root, operands)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from hlotext.ir.attributes import Array
 from hlotext.ir.module import Computation, Instruction
 from hlotext.ir.ops.base import Trait
 from hlotext.ir.shapes import Shape
+from hlotext.libraries import vendors
 from hlotext.runtime.executable import Options, nest
 
 Value = Any
@@ -50,6 +52,7 @@ class Interpreter:
         self._last_uses: dict[Computation, dict[Instruction, list[Instruction]]] = {}
         self._is_elementwise: dict[Computation, bool] = {}
         self._host_functions: dict[Instruction, host.HostFunction] = {}
+        self.plain_form = functools.cache(vendors.plain_form)
 
     def call(self, computation: Computation, arguments: Sequence[Value]) -> Value:
         values: dict[Instruction, Value] = {}

@@ -13,7 +13,7 @@ from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction
 from hlotext.ir.shapes import Shape, data_leaves
-from hlotext.libraries import lapack
+from hlotext.libraries import lapack, vendors
 from hlotext.runtime.arguments import argument_leaves, to_array
 
 if TYPE_CHECKING:
@@ -86,6 +86,21 @@ def is_top_k(instruction: Instruction) -> bool:
     )
 
 
+def is_vendor_call(instruction: Instruction) -> bool:
+    """Whether this is a custom-call that `vendors.plain_form` writes out."""
+    return vendors.knows(target := _target(instruction)) and target not in _REGISTERED
+
+
+def _vendor_problem(instruction: Instruction) -> str | None:
+    try:
+        inside = vendors.plain_form(instruction).instructions
+    except HloError as error:
+        return error.message
+    problems = (custom_call_problem(i) for i in inside if isinstance(i.op, ops.CustomCall))
+    problem = next(filter(None, problems), None)
+    return problem and f"custom call {_target(instruction)!r} runs as another, but: {problem}"
+
+
 def custom_call_problem(instruction: Instruction) -> str | None:
     """Why this custom-call cannot run, if it cannot."""
     target = _target(instruction)
@@ -102,6 +117,8 @@ def custom_call_problem(instruction: Instruction) -> str | None:
         return "custom call 'TopK' must take x[..., n] and give (x[..., k], s32[..., k])"
     if lapack.knows(target):
         return lapack.problem(target, instruction)
+    if is_vendor_call(instruction):
+        return _vendor_problem(instruction)
     return (
         f"custom call {target!r} is unknown; give it a function with hlotext.register_custom_call"
     )

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _SETTING = re.compile(r"(\w+) *= *(true|false|-?\d+)(?: *: *(\w+))?")
 _TYPES = {"s": dtypes.F32, "d": dtypes.F64, "c": dtypes.C64, "z": dtypes.C128}
-_COMPLEX_NAMES = {"orgqr": "ungqr", "ormqr": "unmqr", "syevd": "heevd", "sytrd": "hetrd"}
+COMPLEX_NAMES = {"orgqr": "ungqr", "ormqr": "unmqr", "syevd": "heevd", "sytrd": "hetrd"}
 _BLOCK = 64
 """Workspace of this many rows lets LAPACK take its blocked algorithms."""
 _NOT_FINITE = -4
@@ -171,7 +171,7 @@ _ROUTINES = {
     "trsm": _Routine(_trsm, (2, 2), ("side", "uplo", "trans_x", "diag")),
 }
 _BY_TARGET = {
-    f"lapack_{letter}{_COMPLEX_NAMES.get(name, name) if dtype.is_complex else name}_ffi": routine
+    f"lapack_{letter}{COMPLEX_NAMES.get(name, name) if dtype.is_complex else name}_ffi": routine
     for name, routine in _ROUTINES.items()
     for letter, dtype in _TYPES.items()
 }

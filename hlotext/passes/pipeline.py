@@ -27,6 +27,7 @@ from hlotext.passes.expand.collectives import expand_collectives
 from hlotext.passes.expand.empty import remove_empty_arrays
 from hlotext.passes.expand.lapack import expand_small_lapack
 from hlotext.passes.expand.products import rewrite_products
+from hlotext.passes.expand.vendors import expand_vendor_calls
 from hlotext.passes.fusion import fuse_loops, fuse_rows
 from hlotext.passes.loops.invariant_motion import hoist_invariants
 from hlotext.passes.loops.simplify import simplify_conditionals, simplify_loops
@@ -76,6 +77,12 @@ class Pass:
 PASSES = {
     entry.name: entry
     for entry in (
+        Pass(
+            "vendor-call-expander",
+            "Write cuBLAS and its kin as plain HLO",
+            expand_vendor_calls,
+            True,
+        ),
         Pass("bitcast-expander", "Write bitcasts as transposes", layouts.expand_bitcasts, True),
         Pass(
             "call-inliner",
@@ -146,7 +153,7 @@ PASSES = {
     )
 }
 _LOWERING = [
-    *("bitcast-expander", "call-inliner", "collective-expander"),
+    *("vendor-call-expander", "bitcast-expander", "call-inliner", "collective-expander"),
     *("lapack-expander", "op-expander", "zero-sized-hlo-elimination"),
 ]
 _CLEAN_UP = ["tuple-simplifier", "algsimp", "constant-folding", "cse", "dce"]

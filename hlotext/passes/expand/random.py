@@ -11,6 +11,7 @@ from hlotext.ir.dtypes import F32, F64, U32, U64
 from hlotext.ir.emitter import Emitter, State
 from hlotext.ir.module import Instruction
 from hlotext.ir.shapes import Shape, TupleShape
+from hlotext.libraries.threefry import threefry
 from hlotext.passes.queries import replaced
 from hlotext.passes.rewriter import Rewriter, RuleSet
 from hlotext.rounding import ceil_div
@@ -53,15 +54,8 @@ def _threefry(b: Emitter, state: State, dims: Dims, is_wide: bool) -> tuple[Stat
     whole = dims or (1,)
     axis = ops.threefry_pair_axis(whole)
     blocks = whole if is_wide else replaced(whole, axis, (whole[axis] + 1) // 2)
-    keys = _halves(b, state[0])
-    keys.append(b.xor(b.xor(*keys), 0x1BD11BDA))
-    x, y = _halves(b, b.plus(b.positions(U64, blocks), state[1]))
-    x, y = b.plus(x, keys[0]), b.plus(y, keys[1])
-    for group in range(1, 6):
-        for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
-            x = b.plus(x, y)
-            y = b.xor(b.either(b.shift_left(y, turn), b.shift_right(y, 32 - turn)), x)
-        x, y = b.plus(x, keys[group % 3]), b.plus(y, b.plus(keys[(group + 1) % 3], group))
+    key = _halves(b, state[0])
+    x, y = threefry(b, key, *_halves(b, b.plus(b.positions(U64, blocks), state[1])))
     bits = _joined(b, x, y) if is_wide else _interleaved(b, [x, y], axis)
     bits = b.reshape(b.slice_axis(bits, axis, 0, whole[axis]), dims)
     return [state[0], b.plus(state[1], math.prod(blocks)), *state[2:]], bits
