@@ -11,6 +11,7 @@ from pathlib import Path
 from hlotext.atomic import replacing
 
 MAX_BYTES = 256 << 20
+"""Some thousands of compiled modules, and little beside what pip or a browser keeps."""
 _FORMAT = b"hlotext cache 1\n"
 _SUFFIX = ".hlotext"
 
@@ -18,7 +19,9 @@ _SUFFIX = ".hlotext"
 def cache_folder() -> Path:
     if chosen := os.environ.get("HLOTEXT_CACHE_DIR"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "hlotext"
+    import platformdirs
+
+    return platformdirs.user_cache_path("hlotext")
 
 
 def key_of(*parts: str) -> str:

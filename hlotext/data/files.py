@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 from collections.abc import Sequence
@@ -20,13 +19,10 @@ from hlotext.runtime.memory import require_memory
 _NARROW = {d.numpy_name: d for d in dtypes.BY_NAME.values() if not hasattr(np, d.numpy_name)}
 """NumPy cannot store these, so their bits go under a key such as `out0.bfloat16`."""
 _SAFETENSORS_TYPES = {
-    **{name.upper().replace("S", "I"): dtypes.named(name) for name in ("s8", "s16", "s32", "s64")},
-    **{
-        n.upper(): dtypes.named(n)
-        for n in ("u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64", "c64")
-    },
-    **{"BOOL": dtypes.PRED, "F8_E4M3": dtypes.F8E4M3FN, "F8_E5M2": dtypes.F8E5M2},
-    "F8_E8M0": dtypes.F8E8M0FNU,
+    **{f"I{bits}": f"s{bits}" for bits in (8, 16, 32, 64)},
+    **{n.upper(): n for n in ("u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64", "c64")},
+    **{"F8_E4M3": "f8e4m3fn", "F8_E4M3FNUZ": "f8e4m3fnuz", "F8_E8M0": "f8e8m0fnu"},
+    **{"F8_E5M2": "f8e5m2", "F8_E5M2FNUZ": "f8e5m2fnuz", "F4": "f4e2m1fn", "BOOL": "pred"},
 }
 
 
@@ -39,15 +35,15 @@ def load_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
             file.seek(0)
             if head.startswith(b"\x93NUMPY"):
                 return {"": _read_npy(file, os.path.getsize(name))}
+            if head[8:] == b"{":  # After the header's length, which may spell a zip's mark.
+                return _read_safetensors(file, os.path.getsize(name))
             if head.startswith(b"PK"):
                 return _read_npz(file)
-            if head[8:] == b"{":
-                return _read_safetensors(file, name)
     except OSError as error:
         raise HloError(f"cannot read {name}: {error.strerror or error}") from None
     except HloError as error:
         raise HloError(f"{name}: {error}") from None
-    except Exception as error:  # NumPy, zipfile and json each have errors of their own.
+    except Exception as error:  # NumPy, zipfile and safetensors each have errors of their own.
         raise HloError(f"{name} is damaged or cut off: {error}") from None
     kind = (
         "empty"
@@ -94,28 +90,20 @@ def _read_npz(file: BinaryIO) -> dict[str, Array]:
     return arrays
 
 
-def _read_safetensors(file: BinaryIO, name: str) -> dict[str, Array]:
-    length, size = int.from_bytes(file.read(8), "little"), os.path.getsize(name)
-    if length > size - 8:
-        raise ValueError("its header is longer than the file")
-    header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
-    require_memory(size)
+def _read_safetensors(file: BinaryIO, size: int) -> dict[str, Array]:
+    """Through raw bytes, since the library's own NumPy reader lacks the narrow types."""
+    import safetensors
+
+    require_memory(2 * size)
     arrays = {}
-    for key, entry in header.items():
+    for key, entry in sorted(safetensors.deserialize(file.read())):
         if entry["dtype"] not in _SAFETENSORS_TYPES:
             raise HloError(f"{key} has the element type {entry['dtype']}, which cannot be read")
-        start, end = entry["data_offsets"]
-        dtype = _SAFETENSORS_TYPES[entry["dtype"]]
-        if (
-            not 0 <= start <= end <= size - 8 - length
-            or end - start != math.prod(entry["shape"]) * dtype.nbytes
-        ):
-            raise ValueError(f"the data of {key} is not all there")
-        file.seek(8 + length + start)
-        arrays[key] = (
-            np.fromfile(file, np.uint8, end - start).view(dtype.numpy).reshape(entry["shape"])
-        )
+        dtype = dtypes.named(_SAFETENSORS_TYPES[entry["dtype"]])
+        codes: Array = np.frombuffer(entry["data"], np.uint8)
+        if dtype.bits == 4:
+            codes = np.stack([codes & 15, codes >> 4], -1).ravel()
+        arrays[key] = codes.view(dtype.numpy).reshape(entry["shape"])
     return arrays
 
 
