@@ -48,10 +48,6 @@ class Target:
         return f"{self.architecture.replace('-', '_')}-unknown-linux-gnu"
 
     @property
-    def cpu(self) -> str:
-        return self.processor
-
-    @property
     def is_x86(self) -> bool:
         return self.architecture == "x86-64"
 

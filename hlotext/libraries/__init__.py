@@ -38,7 +38,7 @@ def host_function(instruction: Instruction, options: Options) -> HostFunction:
     if isinstance(op, ops.Fft):
         return fft_function(op, instruction.array, options.threads or usable_threads())
     if isinstance(op, ops.CustomCall):
-        return custom_call_function(instruction)
+        return custom_call_function(instruction, options.callbacks)
     if isinstance(op, ops.RngGetAndUpdateState):
         return random_state_function(op, instruction.array)
     return returning_results(host_function_into(instruction, options), instruction)

@@ -1,9 +1,9 @@
-"""What the target of a custom-call means: an annotation, TopK, LAPACK or a user's function."""
+"""What the target of a custom-call means: an annotation, a library or a Python function."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction
 from hlotext.ir.shapes import Shape, data_leaves
-from hlotext.libraries import lapack, vendors
+from hlotext.libraries import callbacks, lapack, sparse, tridiagonal, vendors
 from hlotext.runtime.arguments import argument_leaves, to_array
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ IDENTITY_TARGETS = frozenset(
         "ShardBarrierTo",
         "Sharding",
         "annotate_device_placement",
+        "dce_sink",
         "xla.sdy.FuncResultSharding",
         "xla.sdy.GlobalToLocalShape",
         "xla.sdy.LocalToGlobalShape",
@@ -39,9 +40,13 @@ IDENTITY_TARGETS = frozenset(
         "xla.sdy.ShardingGroup",
     }
 )
-"""Targets that only tell XLA where a value should live."""
+"""Targets that only tell XLA where a value should live, or that it should."""
 
 _UNINITIALISED = "AllocateBuffer"
+_ROUTINES = {
+    sparse.TARGET: (sparse.problem, sparse.multiply),
+    tridiagonal.TARGET: (tridiagonal.problem, tridiagonal.solve),
+}
 _REGISTERED: dict[str, Callable[..., Any]] = {}
 
 
@@ -104,7 +109,7 @@ def _vendor_problem(instruction: Instruction) -> str | None:
 def custom_call_problem(instruction: Instruction) -> str | None:
     """Why this custom-call cannot run, if it cannot."""
     target = _target(instruction)
-    if target in _REGISTERED or target == _UNINITIALISED:
+    if target in _REGISTERED or target == _UNINITIALISED or callbacks.knows(target):
         return None
     if is_annotation(instruction) or is_top_k(instruction):
         return None
@@ -115,6 +120,10 @@ def custom_call_problem(instruction: Instruction) -> str | None:
         )
     if target == "TopK":
         return "custom call 'TopK' must take x[..., n] and give (x[..., k], s32[..., k])"
+    if target in _ROUTINES:
+        operands = [leaf for x in instruction.operands for leaf in data_leaves(x.shape)]
+        problem = _ROUTINES[target][0](operands, data_leaves(instruction.shape))
+        return problem and f"custom call {target!r} {problem}"
     if lapack.knows(target):
         return lapack.problem(target, instruction)
     if is_vendor_call(instruction):
@@ -124,7 +133,9 @@ def custom_call_problem(instruction: Instruction) -> str | None:
     )
 
 
-def custom_call_function(instruction: Instruction) -> HostFunction:
+def custom_call_function(
+    instruction: Instruction, functions: Sequence[Callable[..., Any]]
+) -> HostFunction:
     if problem := custom_call_problem(instruction):
         raise HloError(problem, at=instruction.span)
     target = _target(instruction)
@@ -133,6 +144,10 @@ def custom_call_function(instruction: Instruction) -> HostFunction:
         return _registered_function(instruction, results)
     if target == _UNINITIALISED:
         return lambda _: [np.zeros(shape.dims, shape.dtype.numpy) for shape in results]
+    if callbacks.knows(target):
+        return callbacks.callback_function(instruction, functions)
+    if target in _ROUTINES:
+        return _ROUTINES[target][1]
     return lapack.lapack_function(target, instruction)
 
 

@@ -14,12 +14,13 @@ from hlotext.backend.aot.linker import find_linker, link
 from hlotext.backend.aot.main import MainWriter
 from hlotext.backend.cpu.emit.program import Program
 from hlotext.backend.cpu.runtime import machine
-from hlotext.backend.cpu.target import CPUS, Target, find_target
+from hlotext.backend.cpu.target import CPUS, find_target
 from hlotext.collector import paused_collector
 from hlotext.ir import ops
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction
 from hlotext.runtime.executable import Signature
+from hlotext.target import Target
 
 _KINDS = ("object", "shared", "executable")
 
@@ -36,15 +37,17 @@ def write_build(
 ) -> list[Path]:
     """The arguments after the signature are those of `hlotext.build`."""
     path = Path(path)
-    emit = emit or {".o": "object", ".so": "shared"}.get(path.suffix, "executable")
+    emit = emit or {".o": "object", ".so": "shared", ".dylib": "shared"}.get(
+        path.suffix, "executable"
+    )
     if emit not in _KINDS:
         raise HloError(f"emit must be one of {', '.join(_KINDS)}, but is {emit}")
     prefix, processor = _prefix(name, path), _target(target, cpu)
     linker = None if emit == "object" else find_linker(processor)
     with paused_collector():
         program = program_for(processor)
-        if program.host_calls:
-            raise _needs_host([call.instruction for call in program.host_calls])
+        if program.libraries.importers:
+            raise _needs_host(program.libraries.importers)
         write_entry(program, prefix, threads)
         if emit == "executable":
             MainWriter(program, signature, prefix).write()
@@ -62,7 +65,9 @@ def write_build(
 
 def _prefix(name: str | None, path: Path) -> str:
     if name is None:
-        stem = path.name.partition(".")[0].removeprefix("lib" if path.suffix == ".so" else "")
+        stem = path.name.partition(".")[0].removeprefix(
+            "lib" if path.suffix in (".so", ".dylib") else ""
+        )
         name = re.sub(r"^(?![A-Za-z])", "model", re.sub(r"[^A-Za-z0-9]", "_", stem))
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
         raise HloError(f"the name must be a C identifier, but is {name!r}")
@@ -71,12 +76,21 @@ def _prefix(name: str | None, path: Path) -> str:
 
 def _target(architecture: str | None, cpu: str | None) -> Target:
     """A named level, so that the build can test for its features when it starts."""
-    architecture = re.sub(r"-(unknown-|pc-)?linux.*", "", architecture) if architecture else None
-    target = find_target(cpu or "portable", architecture)
+    architecture, system = _split(architecture or "")
+    target = find_target(cpu or "portable", architecture, system)
     if cpu != "native":
         return target
     levels = CPUS[target.architecture]
-    return find_target([name for name in levels if target.features >= set(levels[name])][-1])
+    level = [name for name in levels if target.features >= set(levels[name])][-1]
+    return find_target(level, architecture, system)
+
+
+def _split(name: str) -> tuple[str | None, str | None]:
+    """The architecture and the system of aarch64, x86_64-linux-gnu or arm64-apple-darwin."""
+    found = re.search(r"-(?:unknown-|pc-|apple-)?(linux|macos|darwin)", name)
+    if not found:
+        return name or None, None
+    return name[: found.start()], "linux" if found[1] == "linux" else "macos"
 
 
 def _needs_host(found: list[Instruction]) -> HloError:

@@ -6,7 +6,8 @@ from hlotext.backend.cpu.emit.llvm import NULL, Function, Unit, Value, constant,
 from hlotext.backend.cpu.emit.program import ENTRY, Context, Program
 from hlotext.backend.cpu.emit.workers import ALIGNMENT
 from hlotext.backend.cpu.runtime import pool
-from hlotext.backend.cpu.target import Target
+from hlotext.backend.cpu.runtime.system import code_section
+from hlotext.target import Target
 
 LACKS_FEATURES, MISALIGNED = 1, 2
 """Statuses."""
@@ -78,7 +79,7 @@ def write_entry(program: Program, prefix: str, threads: int) -> None:
 def _feature_test(unit: Unit, target: Target) -> str:
     f = portable_function(unit, target, "has_features", [], "i64")
     cpuid, xgetbv = (
-        unit.constant_bytes(name, code, 'section ".text.cpuid"')
+        unit.constant_bytes(name, code, f'section "{code_section(target)}"')
         for name, code in (("cpuid", _CPUID), ("xgetbv", _XGETBV))
     )
     registers, masks = f.stack("[4 x i32]", "registers", 4), {(0, 0): 0}

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 
 from hlotext.backend.aot.entry import LACKS_FEATURES, MISALIGNED
 from hlotext.backend.cpu.emit.workers import ALIGNMENT
-from hlotext.backend.cpu.target import Target
 from hlotext.ir.shapes import Shape
 from hlotext.rounding import round_up
 from hlotext.runtime.executable import Signature
+from hlotext.target import Target
+
+_SYSTEMS = {"linux": "Linux", "macos": "macOS"}
 
 
 def c_header(
@@ -18,8 +20,8 @@ def c_header(
     macro = prefix.upper()
     results = [(f"out{number}", shape) for number, shape in enumerate(signature.results)]
     lines = [
-        f"/* Built by hlotext for {target.architecture} Linux, cpu {target.processor},",
-        f" * with up to {threads} thread(s). Link with -lm -pthread.",
+        f"/* Built by hlotext for {target.architecture} {_SYSTEMS[target.system]},",
+        f" * cpu {target.processor}, with up to {threads} thread(s). Link with -lm -pthread.",
         " * Arrays are dense, row-major and aligned for their element type.",
         " * An element narrower than a byte, a pred too, lies in the low bits of one byte. */",
         f"#ifndef {macro}_HLOTEXT_H",

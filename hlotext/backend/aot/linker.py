@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import platform
 import shutil
 import subprocess
 import sys
@@ -11,8 +10,9 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from hlotext.backend.cpu.target import Target, architecture_named
+from hlotext.backend.cpu.target import host_target
 from hlotext.ir.errors import HloError
+from hlotext.target import Target
 
 
 class Linker(NamedTuple):
@@ -22,16 +22,19 @@ class Linker(NamedTuple):
 
 
 def find_linker(target: Target) -> Linker:
-    machine = target.triple.partition("-")[0]
-    is_native = (
-        sys.platform == "linux" and architecture_named(platform.machine()) == target.architecture
-    )
-    for name in ["cc", "gcc", "clang"] * is_native + [f"{machine}-linux-gnu-gcc"]:
+    machine, here = target.architecture.replace("-", "_"), host_target()
+    is_native = (target.architecture, target.system) == (here.architecture, here.system)
+    is_linux = target.system == "linux"
+    for name in ["cc", "gcc", "clang"] * is_native + [f"{machine}-linux-gnu-gcc"] * is_linux:
         if shutil.which(name):
             return Linker([name], not is_native)
     if importlib.util.find_spec("ziglang"):
-        triple = f"{machine}-linux-{'gnu' if is_native else 'musl'}"
-        return Linker([sys.executable, "-m", "ziglang", "cc", "-target", triple])
+        system = f"linux-{'gnu' if is_native else 'musl'}" if is_linux else target.system
+        return Linker([sys.executable, "-m", "ziglang", "cc", "-target", f"{machine}-{system}"])
+    if not is_linux:
+        raise HloError(
+            "there is no linker for macOS; run: pip install ziglang. --emit=object needs none"
+        )
     package = "gcc" if is_native else f"gcc-{target.architecture}-linux-gnu"
     raise HloError(
         f"there is no linker for {target.architecture}; install {package}, or run: pip "

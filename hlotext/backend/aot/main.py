@@ -9,6 +9,7 @@ import numpy as np
 from hlotext.backend.aot.entry import portable_function
 from hlotext.backend.cpu.emit.llvm import NULL, Function, Int, Value, constant, parameters
 from hlotext.backend.cpu.emit.program import Program
+from hlotext.backend.cpu.runtime.system import System
 from hlotext.ir.shapes import Shape
 from hlotext.runtime.executable import Signature
 
@@ -67,6 +68,9 @@ class MainWriter:
         self, f: Function, condition: Value, message: str, *values: Int, status: int = 1
     ) -> None:
         with f.when(condition):
+            if "%m" in message:  # Not every C library knows this way to ask for the reason.
+                message = message.replace("%m", "%s")
+                values += (System(self._unit, f, self._program.target).last_error(),)
             f.call("i32 (i32, ptr, ...)", "dprintf", "i32 2", self._text(message + "\n"), *values)
             self._c(f, "void", "exit", constant(status, "i32"))
 

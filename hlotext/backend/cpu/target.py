@@ -7,7 +7,7 @@ import platform
 import sys
 
 from hlotext.ir.errors import HloError, suggestion
-from hlotext.target import Target as Target
+from hlotext.target import Target
 
 _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe", "xsave")
@@ -52,9 +52,14 @@ def find_target(
 def host_target() -> Target:
     import llvmlite.binding as llvm
 
-    features = llvm.get_host_cpu_features()
-    present = frozenset(name for name, is_there in features.items() if is_there)
     here = architecture_named(platform.machine())
+    try:
+        features = dict(llvm.get_host_cpu_features())
+    except RuntimeError:  # LLVM cannot ask every system, and then goes by the processor's name.
+        features = {}
+    if here == "aarch64":
+        features["neon"] = True
+    present = frozenset(name for name, is_there in features.items() if is_there)
     return Target(
         here, llvm.get_host_cpu_name(), present, frozenset(features) - present, _host_system()
     )
@@ -65,8 +70,8 @@ def _host_system() -> str:
 
 
 def check_runs_here(target: Target) -> None:
-    if sys.platform != "linux":
-        raise HloError("the cpu device needs Linux; use --device=interpreter here")
+    if sys.platform not in ("linux", "darwin"):
+        raise HloError("the cpu device needs Linux or macOS; use --device=interpreter here")
     if missing := target.features - host_target().features:
         raise HloError(
             f"this machine lacks {', '.join(sorted(missing))}, which {target.processor} uses"

@@ -90,6 +90,15 @@ def test_linking_with_ziglang(target, tmp_path, monkeypatch):
     assert_same(run_program(tmp_path / "model", args, target), tuple(wanted))
 
 
+@pytest.mark.parametrize("output", ["model", "libmodel.dylib"])
+def test_linking_for_macos(output, tmp_path):
+    """It has threads, and so every call into the system."""
+    pytest.importorskip("ziglang")
+    hlotext.build(hlotext.load(LSTM), tmp_path / output, target="aarch64-macos", threads=2)
+    mach_o_for_arm64 = bytes.fromhex("cffaedfe0c000001")
+    assert (tmp_path / output).read_bytes().startswith(mach_o_for_arm64)
+
+
 @pytest.mark.parametrize("second", ["second.o", "libsecond.so"])
 def test_two_models_in_one_c_program(second, tmp_path):
     for example, output in (("add", "first.o"), ("while_loop", second)):

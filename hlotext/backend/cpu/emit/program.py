@@ -2,7 +2,7 @@
 
     i32 entry(ptr arguments, ptr results, ptr constants, ptr arena, ptr context)
 
-The first three are tables of pointers. The status is 0, or what a function in the context gave.
+The first three are tables of pointers. The status is 0, or that of a poll or a library call.
 """
 
 from __future__ import annotations
@@ -13,9 +13,10 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from hlotext.backend.cpu.emit.fourier import Transform, is_generated_transform
 from hlotext.backend.cpu.emit.kernels import emit_kernel
+from hlotext.backend.cpu.emit.libraries import Libraries
 from hlotext.backend.cpu.emit.llvm import NULL, Function, Unit, Value, constant, parameters
 from hlotext.backend.cpu.emit.workers import ALIGNMENT, KernelFunction
-from hlotext.backend.cpu.target import Target
+from hlotext.backend.cpu.runtime.system import System
 from hlotext.ir.module import Instruction
 from hlotext.kernel.lower import copy_kernel, kernel_name, structure_of
 from hlotext.kernel.program import Kernel
@@ -35,6 +36,7 @@ from hlotext.plan.steps import (
     arrays_of,
 )
 from hlotext.rounding import ceil_div
+from hlotext.target import Target
 
 ENTRY = "hlotext_entry"
 _STEPS_PER_FUNCTION = 100
@@ -43,20 +45,17 @@ _POLL_CYCLES = 50_000_000
 _STEP_CYCLES = 10
 _TINY_CYCLES = 300
 _REGISTER_BYTES = 64
-_HOST_CYCLES = 100_000
 _LARGEST_PLAIN_COPY = 256 << 10
 
 
 class Context(enum.IntEnum):
     """The 8-byte fields of a call's context."""
 
-    HOST = 0
-    """i32 (i64 number, ptr buffers): runs a host call."""
-    POLL = 1
+    POLL = 0
     """i32 (): nonzero if the call is to stop. May be null."""
-    TIMER = 2
+    TIMER = 1
     """Memory for the times of steps."""
-    SPENT = 3
+    SPENT = 2
     """The cycles since the last poll."""
 
 
@@ -102,7 +101,7 @@ class Program:
         self.unit, self.target, self._is_timed = Unit(), target, is_timed
         self._kernels, self._threads = kernels, target.threads
         self._routines: dict[Hashable, CpuRoutine] = {}
-        self.host_calls: list[HostCall] = []
+        self.libraries = Libraries(self.unit, target)
         self.timed_steps: list[Run | HostCall | Copy] = []
         self.has_loops = False
         self._parts = 0
@@ -121,7 +120,7 @@ class Program:
         return is_host_call(instruction) and not is_generated_transform(instruction)
 
     def host_scratch(self, instruction: Instruction) -> int:
-        return 0
+        return self.libraries.function_for(instruction).scratch_bytes
 
     def routine_for(self, instruction: Instruction) -> CpuRoutine:
         if instruction in self._kernels:
@@ -188,14 +187,13 @@ class Program:
         return self._routines[nbytes].cycles
 
     def _host_call(self, f: Function, call: HostCall) -> float:
-        arrays = call.inputs + call.outputs
+        function = self.libraries.function_for(call.instruction)
+        arrays = [x for group in arrays_of(call) for x in group]
         table = f.stack(f"[{len(arrays)} x ptr]", "buffers", 8)
         for number, array in enumerate(arrays):
             f.field(table, number, "ptr").set(self._address(f, array))
-        host = f.field(f.parameters[-1], Context.HOST, "ptr").get()
-        _stop_on_failure(f, f.call("i32", host.ref, len(self.host_calls), table))
-        self.host_calls.append(call)
-        return _HOST_CYCLES
+        _stop_on_failure(f, f.call("i32", function.name, table))
+        return function.cycles
 
     @contextlib.contextmanager
     def _small_state_in_registers(self, f: Function, loop: Loop) -> Iterator[None]:
@@ -259,9 +257,7 @@ class Program:
     def _clock(self) -> str:
         if "clock" not in self.unit:
             f = self.unit.function("clock", [], "i64")
-            time = f.stack("[2 x i64]", "time", 8)
-            self.unit.call_external(f, "i32", "clock_gettime", constant(1, "i32"), time)
-            f.give(f.add(f.multiply(f.field(time, 0).get(), 10**9), f.field(time, 1).get()))
+            f.give(System(self.unit, f, self.target).nanoseconds())
         return "clock"
 
     def _recorder(self) -> str:
@@ -270,11 +266,8 @@ class Program:
             f = self.unit.function("record", parameters(timer="ptr", step="i64", start="i64"))
             timer, step, start = f.parameters
             end, count = f.call("i64", self._clock()), f.field(timer, 0).get()
-            f.give_if(
-                f.compare(
-                    "ne", self.unit.call_external(f, "i64", "pthread_self"), f.field(timer, 2).get()
-                )
-            )
+            thread = System(self.unit, f, self.target).this_thread()
+            f.give_if(f.compare("ne", thread, f.field(timer, 2).get()))
             f.field(timer, 0).set(f.add(count, 1))
             f.give_if(f.compare("sge", count, f.field(timer, 1).get()))
             for number, value in enumerate((step, start, end), 3):

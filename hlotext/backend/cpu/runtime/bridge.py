@@ -9,13 +9,13 @@ from __future__ import annotations
 import enum
 
 from hlotext.backend.cpu.emit.llvm import NULL, Function, Int, Unit, Value, constant, parameters
-from hlotext.backend.cpu.emit.program import Context
+from hlotext.backend.cpu.runtime.caller import RUN, Status
+from hlotext.backend.cpu.runtime.python_calls import RAISE
 
 CALL = "hlotext_call"
 PYTHON_FUNCTIONS = (
     *("PyObject_Vectorcall", "PyTuple_New", "PyTuple_SetItem", "Py_IncRef", "Py_DecRef"),
-    *("PyEval_SaveThread", "PyEval_RestoreThread", "PyGILState_Ensure", "PyGILState_Release"),
-    *("PyErr_CheckSignals", "PyErr_NoMemory", "PySequence_GetItem"),
+    *("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_NoMemory", "PySequence_GetItem"),
 )
 # Byte offsets in an ndarray, and its flags for C order and alignment.
 TYPE, DATA, RANK, DIMS, DTYPE, FLAGS = 8, 16, 24, 32, 56, 64
@@ -23,28 +23,20 @@ _PLAIN = 0x101
 
 
 class Field(enum.IntEnum):
-    ENTRY = 0
-    ARGUMENTS = 1
-    GIVEN = 2
+    PROGRAM = 0
+    """The record that hlotext_run takes."""
+    PASSED = 1
     """The arrays that Python passes: the arguments, and perhaps the results too."""
-    MADE = 3
+    MADE = 2
     """The results to allocate."""
-    GIVES_TUPLE = 4
-    CONSTANTS = 5
-    ARENA = 6
-    ARENA_BYTES = 7
-    ARENA_IS_BUSY = 8
-    HOST = 9
-    TIMER = 10
-    FALLBACK = 11
+    RETURNS_TUPLE = 3
+    FALLBACK = 4
     """Called in place of all this when an argument is not exactly as wanted."""
-    RAISE = 12
-    """Called when a host call failed."""
-    ARRAY_TYPE = 13
-    NEW_ARRAY = 14
-    IS_BRIEF = 15
+    ARRAY_TYPE = 5
+    NEW_ARRAY = 6
+    IS_BRIEF = 7
     """Whether the run takes less than giving up the interpreter's lock would."""
-    ARRAYS = 16
+    ARRAYS = 8
     """For each array three fields: its dtype, its rank and the address of its sizes."""
 
 
@@ -53,20 +45,12 @@ class BridgeWriter:
         self._unit = unit
 
     def write(self) -> None:
-        self._write_poll()
         self._write_check()
         self._write_run()
         self._write_call()
 
     def _python(self, f: Function, returns: str, name: str, *arguments: Int) -> Value:
         return self._unit.call_external(f, returns, name, *arguments)
-
-    def _write_poll(self) -> None:
-        f = self._unit.function("poll", [], "i32")
-        state = self._python(f, "i32", "PyGILState_Ensure")
-        status = self._python(f, "i32", "PyErr_CheckSignals")
-        self._python(f, "void", "PyGILState_Release", state)
-        f.give(status)
 
     def _write_check(self) -> None:
         f = self._unit.function("fits", parameters(array="ptr", wanted="ptr", type="ptr"), "i1")
@@ -86,50 +70,31 @@ class BridgeWriter:
         f.give(1)
 
     def _write_run(self) -> None:
-        """Gives the entry's status, or -1 with an exception set."""
+        """Returns the status. With any but 0, an exception is set."""
         f = self._unit.function("run", parameters(descriptor="ptr", table="ptr"), "i32")
         descriptor, table = f.parameters
 
         def field(name: Field, type_: str = "ptr") -> Value:
             return f.field(descriptor, name, type_).get()
 
-        busy = f.field(descriptor, Field.ARENA_IS_BUSY).pointer
-        is_shared = f.compare("ne", f.op("i64", f"atomicrmw xchg {busy}, i64 1 acquire"), 0)
-        arena, thread = f.variable(field(Field.ARENA), "arena"), f.variable(NULL, "thread")
-        with f.when(is_shared):
-            arena.set(self._python(f, "ptr", "aligned_alloc", 64, field(Field.ARENA_BYTES, "i64")))
-            with f.when(f.compare("eq", arena.get(), NULL)):
-                self._python(f, "ptr", "PyErr_NoMemory")
-            f.give_if(f.compare("eq", arena.get(), NULL), -1)
-        context = f.stack(f"[{len(Context)} x i64]", "context", 8)
-        f.field(context, Context.HOST, "ptr").set(field(Field.HOST))
-        f.field(context, Context.POLL, "ptr").set(Value("ptr", "@poll"))
-        f.field(context, Context.TIMER, "ptr").set(field(Field.TIMER))
-        f.field(context, Context.SPENT).set(0)
-        unlocks = f.compare("eq", field(Field.IS_BRIEF, "i64"), 0)
-        with f.when(unlocks):
-            thread.set(self._python(f, "ptr", "PyEval_SaveThread"))
-        results = f.offset(table, field(Field.ARGUMENTS, "i64"), "ptr")
-        status = f.call(
-            "i32",
-            field(Field.ENTRY).ref,
-            table,
-            results,
-            field(Field.CONSTANTS),
-            arena.get(),
-            context,
+        thread, unlocks = (
+            f.variable(NULL, "thread"),
+            f.compare("eq", field(Field.IS_BRIEF, "i64"), 0),
         )
         with f.when(unlocks):
+            thread.set(self._python(f, "ptr", "PyEval_SaveThread"))
+        status = f.call("i32", RUN, field(Field.PROGRAM), table)
+        with f.when(unlocks):
             self._python(f, "void", "PyEval_RestoreThread", thread.get())
-        with f.when(is_shared):
-            self._python(f, "void", "free", arena.get())
-        f.give_if(is_shared, status)
-        f.do(f"store atomic i64 0, {busy} release, align 8")
-        f.give(status)
+        f.give_if(f.compare("eq", status, Status.OK), status)
+        with f.when(lacks_memory := f.compare("eq", status, Status.NO_MEMORY)):
+            self._python(f, "ptr", "PyErr_NoMemory")
+        f.give_if(lacks_memory, status)
+        f.give(f.call("i32", RAISE, NULL))
 
     def _write_call(self) -> None:
-        f = self._unit.function(CALL, parameters(self="ptr", given="ptr", count="i64"), "ptr", "")
-        owner, given, count = f.parameters
+        f = self._unit.function(CALL, parameters(self="ptr", passed="ptr", count="i64"), "ptr", "")
+        owner, passed, count = f.parameters
         descriptor = f.load("ptr", f.offset(owner, DATA))
 
         def field(name: Field, type_: str = "ptr") -> Value:
@@ -141,29 +106,27 @@ class BridgeWriter:
         def fall_back_unless(condition: Value) -> None:
             with f.when(f.binary("xor", condition, 1)):
                 result = self._python(
-                    f, "ptr", "PyObject_Vectorcall", field(Field.FALLBACK), given, count, NULL
+                    f, "ptr", "PyObject_Vectorcall", field(Field.FALLBACK), passed, count, NULL
                 )
                 f.give_if(constant(True, "i1"), result)
 
-        fall_back_unless(f.compare("eq", count, field(Field.GIVEN, "i64")))
+        fall_back_unless(f.compare("eq", count, field(Field.PASSED, "i64")))
         made = field(Field.MADE, "i64")
         table = f.op("ptr", f"alloca ptr, {f.binary('add', count, made)}", "table")
         with f.loop(0, count, may_be_empty=True) as number:
-            array = f.field(given, number, "ptr").get()
+            array = f.field(passed, number, "ptr").get()
             fall_back_unless(f.call("i1", "fits", array, record(number), field(Field.ARRAY_TYPE)))
             f.field(table, number, "ptr").set(f.load("ptr", f.offset(array, DATA)))
         results = self._python(f, "ptr", "PyTuple_New", made)
         f.give_if(f.compare("eq", results, NULL), NULL)
         with f.loop(count, made, may_be_empty=True) as number:
             array = self._new_array(f, descriptor, record(number))
-            self._give_up_if(f, f.compare("eq", array, NULL), results)
+            self._fail_if(f, f.compare("eq", array, NULL), results)
             self._python(f, "i32", "PyTuple_SetItem", results, f.subtract(number, count), array)
             f.field(table, number, "ptr").set(f.load("ptr", f.offset(array, DATA)))
         status = f.call("i32", "run", descriptor, table)
-        with f.when(f.compare("sgt", status, 0)):
-            self._python(f, "ptr", "PyObject_Vectorcall", field(Field.RAISE), NULL, 0, NULL)
-        self._give_up_if(f, f.compare("ne", status, 0), results)
-        f.give_if(f.compare("ne", field(Field.GIVES_TUPLE, "i64"), 0), results)
+        self._fail_if(f, f.compare("ne", status, 0), results)
+        f.give_if(f.compare("ne", field(Field.RETURNS_TUPLE, "i64"), 0), results)
         only = self._python(f, "ptr", "PySequence_GetItem", results, 0)
         self._python(f, "void", "Py_DecRef", results)
         f.give(only)
@@ -177,7 +140,7 @@ class BridgeWriter:
         )
         return f.call("ptr", new.ref, array_type, dtype, rank, sizes, NULL, NULL, "i32 0", NULL)
 
-    def _give_up_if(self, f: Function, condition: Value, results: Value) -> None:
+    def _fail_if(self, f: Function, condition: Value, results: Value) -> None:
         with f.when(condition):
             self._python(f, "void", "Py_DecRef", results)
         f.give_if(condition, NULL)

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import sys
 import threading
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from hlotext.backend.cpu.emit.program import ENTRY, Program
-from hlotext.backend.cpu.runtime import machine
+from hlotext.backend.cpu.emit.program import Program
 from hlotext.backend.cpu.runtime.bridge import Field
+from hlotext.backend.cpu.runtime.loaded import LoadedProgram
 from hlotext.backend.cpu.runtime.shared import runtime
-from hlotext.backend.cpu.target import host_target
 from hlotext.ir.attributes import Array
 from hlotext.ir.shapes import Shape, TupleShape
-from hlotext.libraries import host_function_into
-from hlotext.plan.steps import HostCall
 from hlotext.runtime.donation import donated_arrays
 from hlotext.runtime.executable import Executable, Options, Signature
 from hlotext.runtime.memory import aligned_block, require_memory
@@ -28,8 +22,9 @@ from hlotext.runtime.timing import Event, step_name
 _LARGE_RESULT = 128 << 10
 """From here on malloc maps fresh pages, whose faults can take longer than the kernels."""
 _BRIEF_CYCLES = 20_000
+"""Less than another Python thread would need to wake and take the interpreter's lock."""
 _MAX_EVENTS = 1 << 20
-_HOST_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))
+"""The rows of a timer, which take 24 MiB."""
 
 
 class _Descriptor(np.ndarray):
@@ -62,44 +57,6 @@ class _Recycler:
 _UNUSED = [sys.getrefcount(pair[0]) for pair in [aligned_block(0)]][0]  # noqa: RUF015
 
 
-class _HostCalls:
-    def __init__(self, calls: Sequence[HostCall], options: Options) -> None:
-        self._calls = [
-            (host_function_into(c.instruction, options), _viewer(c), len(c.shapes)) for c in calls
-        ]
-        self._failure = threading.local()
-        self.callback = _HOST_FUNCTION(self._run)
-
-    def _run(self, number: int, buffers: Any) -> int:
-        try:
-            function, view, count = self._calls[number]
-            function(*view(*buffers[:count]))
-        except BaseException as error:  # ctypes would print it and go on.
-            self._failure.error = error
-            return 1
-        return 0
-
-    def raise_failure(self) -> None:
-        raise vars(self._failure).pop("error", KeyboardInterrupt())
-
-
-def _viewer(call: HostCall) -> Callable[..., tuple[list[Array], list[Array]]]:
-    """From addresses to arguments and results. In a loop, the same addresses keep coming."""
-    shapes = call.shapes
-
-    @functools.lru_cache(2)
-    def view(*addresses: int | None) -> tuple[list[Array], list[Array]]:
-        arrays = list(map(_array_at, addresses, shapes))
-        return arrays[: len(call.inputs)], arrays[len(call.inputs) :]
-
-    return view
-
-
-def _array_at(address: int | None, shape: Shape) -> Array:
-    memory: Any = (ctypes.c_char * shape.nbytes).from_address(address or 1)
-    return np.ndarray(shape.dims, shape.dtype.numpy, memory)
-
-
 class CpuExecutable(Executable):
     def __init__(self, signature: Signature, program: Program, options: Options) -> None:
         super().__init__(signature, program.plan.temp_bytes)
@@ -113,38 +70,24 @@ class CpuExecutable(Executable):
         )
         is_small = all(shape.nbytes < _LARGE_RESULT for shape in signature.results)
         self._is_direct = is_flat and is_small and not self._donated
-        self._native = runtime().function(self._describe(program, options))
+        self._loaded = LoadedProgram(program, len(signature.parameters), options, self._timer)
+        self._native = runtime().function(self._describe(program))
         if self._is_direct:
             # A class of its own lets a call reach native code with no Python frame between.
             self.__class__ = type("CpuExecutable", (CpuExecutable,), {"__call__": self._native})
 
-    def _describe(self, program: Program, options: Options) -> Array:
-        is_host = machine.identity_of(program.target) == machine.identity_of(host_target())
-        for name in runtime().kernels if is_host else ():
-            program.unit.leave_out(name)
-        code = machine.object_code(program.unit.text(), program.target)
-        library = machine.link(code, [ENTRY], runtime().imports)
-        host = _HostCalls(program.host_calls, options)
-        arena, shift = aligned_block(self.temp_bytes)
-        constants = np.array([x.ctypes.data for x in program.plan.constants], np.uint64)
+    def _describe(self, program: Program) -> Array:
         arguments = [shape for _, shape in self.signature.parameters]
         results = self.signature.results
         sizes = np.array([size for shape in arguments + results for size in shape.dims], np.int64)
-        callbacks: list[Callable[..., Any]] = [self._convert_and_call, host.raise_failure]
+        fallback = self._convert_and_call
         fields = {
-            Field.ENTRY: library[ENTRY],
-            Field.ARGUMENTS: len(arguments),
-            Field.GIVEN: len(arguments) + len(results) * (not self._is_direct),
+            Field.PROGRAM: self._loaded.record.ctypes.data,
+            Field.PASSED: len(arguments) + len(results) * (not self._is_direct),
             Field.MADE: len(results) * self._is_direct,
-            Field.GIVES_TUPLE: not self._is_direct
+            Field.RETURNS_TUPLE: not self._is_direct
             or isinstance(self.signature.nested_result, TupleShape),
-            Field.CONSTANTS: constants.ctypes.data,
-            Field.ARENA: arena.ctypes.data + shift,
-            Field.ARENA_BYTES: self.temp_bytes // 64 * 64 + 64,
-            Field.HOST: ctypes.cast(host.callback, ctypes.c_void_p).value or 0,
-            Field.TIMER: self._timer.ctypes.data,
-            Field.FALLBACK: id(callbacks[0]),
-            Field.RAISE: id(callbacks[1]),
+            Field.FALLBACK: id(fallback),
             Field.ARRAY_TYPE: id(np.ndarray),
             Field.NEW_ARRAY: runtime().new_array,
             Field.IS_BRIEF: program.cycles < _BRIEF_CYCLES and not program.has_loops,
@@ -154,15 +97,7 @@ class CpuExecutable(Executable):
             row += [id(shape.dtype.numpy), shape.rank, address]
             address += 8 * shape.rank
         descriptor = np.array(row, np.uint64).view(_Descriptor)
-        descriptor.keeps = [
-            library,
-            host,
-            arena,
-            constants,
-            program.plan.constants,
-            sizes,
-            callbacks,
-        ]
+        descriptor.keeps = [self._loaded, sizes, fallback]
         return descriptor
 
     def __call__(self, *args: Any) -> Any:

@@ -13,19 +13,20 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from hlotext import cache
-from hlotext.backend.cpu.target import Target, host_target
+from hlotext.backend.cpu.target import host_target
+from hlotext.target import Target
 
 _LIBRARY_NUMBERS = itertools.count()
 _LIBRARIES_PER_JIT = 32
 """A JIT keeps 9 kB of each library until it dies itself, and a new one takes a millisecond."""
 
-_ONE_AT_A_TIME = llvm.ffi.lib._lock._lock
+ONE_AT_A_TIME = llvm.ffi.lib._lock._lock
 """llvmlite's own, around each call into LLVM."""
 
 
 def _forget_other_threads() -> None:
     """A fork waits for compiles, but another thread may have been freeing a library."""
-    _ONE_AT_A_TIME._at_fork_reinit()
+    ONE_AT_A_TIME._at_fork_reinit()
     _jit.cache_clear()
 
 
@@ -64,7 +65,7 @@ def _generating(target: Target) -> Iterator[None]:
     With few registers LLVM's scheduler would put the chains in a row again, which costs more than
     the spills that it saves. Its switch is for the whole process, so it is put back.
     """
-    with _ONE_AT_A_TIME, contextlib.ExitStack() as stack:
+    with ONE_AT_A_TIME, contextlib.ExitStack() as stack:
         if target.has_few_registers:
             llvm.set_option("hlotext", "-enable-misched=false")
             stack.callback(llvm.set_option, "hlotext", "-enable-misched=true")
@@ -93,7 +94,8 @@ def assembly(text: str, target: Target) -> str:
 @functools.lru_cache(1)
 def _jit(generation: int) -> Any:
     """It lives for as long as any of its libraries."""
-    return llvm.create_lljit_compiler(_machine(host_target()))
+    # LLVM's older linker maps each section by itself, and aborts if two land 2 GiB apart.
+    return llvm.create_lljit_compiler(_machine(host_target()), use_jit_link=True)
 
 
 def link(code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> Any:
@@ -103,7 +105,7 @@ def link(code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> Any
         builder.export_symbol(name)
     for name, address in imports.items():
         builder.import_symbol(name, address)
-    with _ONE_AT_A_TIME:
+    with ONE_AT_A_TIME:
         number = next(_LIBRARY_NUMBERS)
         return builder.link(_jit(number // _LIBRARIES_PER_JIT), f"hlotext{number}")
 

@@ -1,23 +1,27 @@
-"""The native code that all modules in a process share: the pool, the bridge, common kernels."""
+"""The native code that all modules in a process share: the pool, callers, common kernels."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from hlotext.backend.cpu.emit.libraries import CALL_PYTHON
 from hlotext.backend.cpu.emit.llvm import Unit
 from hlotext.backend.cpu.emit.micro_kernel import commonest_micros, micro_kernel
 from hlotext.backend.cpu.emit.transposes import transposer
-from hlotext.backend.cpu.runtime import bridge, machine, pool
+from hlotext.backend.cpu.runtime import bridge, caller, machine, pool, python_calls
 from hlotext.backend.cpu.target import host_target
 from hlotext.ir.attributes import Array
 from hlotext.ir.dtypes import F32
 from hlotext.ir.errors import HloError
+from hlotext.runtime.capsules import capsule_address, function_address
+from hlotext.runtime.processors import usable_threads
 
 _POOL_FUNCTIONS = ("hlotext_launch", "hlotext_claim")
 _NEW_FROM_DESCR = 94
@@ -30,26 +34,50 @@ class Runtime:
         _check_array_layout()
         unit, target = Unit(), host_target()
         pool.PoolWriter(unit, target, "").write()
+        caller.CallerWriter(unit, target).write()
+        python_calls.PythonCallWriter(unit, target).write()
         bridge.BridgeWriter(unit).write()
         micros = [micro_kernel(unit, micro, target, "") for micro in commonest_micros(target)]
         self.kernels = [*micros, transposer(unit, F32, target, "")]
         """Most modules with a product need these, and LLVM takes long over them."""
-        python = {
-            name: _address(getattr(ctypes.pythonapi, name)) for name in bridge.PYTHON_FUNCTIONS
-        }
-        exports = [*_POOL_FUNCTIONS, *self.kernels, pool.POOL, bridge.CALL]
-        self._library = library = machine.link(
-            machine.object_code(unit.text(), target), exports, python
-        )
-        self.imports = {name: library[name] for name in (*_POOL_FUNCTIONS, *self.kernels)}
+        shared = [*_POOL_FUNCTIONS, *self.kernels, caller.RUN]
+        shared += [CALL_PYTHON, python_calls.RAISE_SOON]
+        own = [pool.POOL, pool.PROCESSORS, caller.FREE_ARENAS, caller.MAIN_THREAD, bridge.CALL]
+        self._failures: dict[int, BaseException] = {}
+        self._raiser = self._raise_failure
+        names = (*bridge.PYTHON_FUNCTIONS, *python_calls.PYTHON_NAMES)
+        python = {name: function_address(getattr(ctypes.pythonapi, name)) for name in names}
+        python[python_calls.FAILURES] = id(self._failures)
+        python[python_calls.RAISE_FAILURE] = id(self._raiser)
+        code = machine.object_code(unit.text(), target)
+        self._library = library = machine.link(code, shared + own, python)
+        self.imports = {name: library[name] for name in shared}
+        takes = ctypes.c_void_p, ctypes.c_void_p
+        self.run = ctypes.CFUNCTYPE(ctypes.c_int32, *takes)(library[caller.RUN])
+        self.free_arenas = ctypes.CFUNCTYPE(None)(library[caller.FREE_ARENAS])
         self._name = ctypes.create_string_buffer(b"run")
         fields = (ctypes.addressof(self._name), library[bridge.CALL], _METH_FASTCALL, 0)
         self._method = (ctypes.c_uint64 * 4)(*fields)
         self.new_array = _numpy_function(_NEW_FROM_DESCR)
-        address = library[pool.POOL]
-        os.register_at_fork(after_in_child=lambda: ctypes.memset(address, 0, pool.POOL_BYTES))
+        self._set(pool.PROCESSORS, usable_threads())
+        self._set(caller.MAIN_THREAD, threading.main_thread().ident or 0)
+        os.register_at_fork(after_in_child=self._forget_other_threads)
         # Workers run this code until the process ends, so it must never be unloaded.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def take_failure(self) -> BaseException:
+        """The exception that ended this thread's last run."""
+        return self._failures.pop(threading.get_ident())
+
+    def _raise_failure(self) -> None:
+        raise self.take_failure()
+
+    def _set(self, name: str, value: int) -> None:
+        ctypes.c_uint64.from_address(self._library[name]).value = value
+
+    def _forget_other_threads(self) -> None:
+        ctypes.memset(self._library[pool.POOL], 0, pool.POOL_BYTES)
+        self._set(caller.MAIN_THREAD, threading.get_ident())
 
     def function(self, descriptor: Array) -> Callable[..., Any]:
         signature = ctypes.PYFUNCTYPE(
@@ -61,17 +89,16 @@ class Runtime:
         return made
 
 
-runtime = functools.cache(Runtime)
+_runtime = functools.cache(Runtime)
 
 
-def _address(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+def runtime() -> Runtime:
+    with machine.ONE_AT_A_TIME:  # Two threads must not make a pool each.
+        return _runtime()
 
 
 def _numpy_function(number: int) -> int:
-    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    capsule = np._core.multiarray._ARRAY_API  # type: ignore[attr-defined]
-    table = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
+    table = capsule_address(np._core.multiarray._ARRAY_API)  # type: ignore[attr-defined]
     return ctypes.c_uint64.from_address(table + 8 * number).value
 
 

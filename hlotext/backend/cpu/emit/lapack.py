@@ -1,0 +1,148 @@
+"""Calls a LAPACK routine on one matrix of a batch, as `lapack_routines.py` declares it."""
+
+from __future__ import annotations
+
+from hlotext.backend.cpu.emit.llvm import (
+    Function,
+    Int,
+    Unit,
+    Value,
+    constant,
+    parameters,
+    scalar_type,
+)
+from hlotext.backend.cpu.emit.workers import ALIGNMENT
+from hlotext.libraries.lapack import NOT_FINITE, LapackCall, constant_array
+from hlotext.libraries.lapack_routines import Memory
+from hlotext.rounding import round_up
+
+_CALL_CYCLES = 1000
+"""What LAPACK spends on checks and on choosing a method."""
+_THREADED_ELEMENTS = 10_000
+"""From a matrix of this size on, OpenBLAS starts threads of its own."""
+_STRIP_ROWS = 8
+"""A transposition reads this many rows side by side. More would collide in the cache."""
+
+
+class LapackWriter:
+    def __init__(self, unit: Unit, call: LapackCall) -> None:
+        self._unit, self.call, self.symbol = unit, call, f"hlotext_{call.routine}"
+        self.count, self.buffers = call.count, len(call.operands) + len(call.results)
+        largest = max((x.shape for x in call.memories if x.shape.rank == 2), key=lambda x: x.size)
+        self.cycles = float(_CALL_CYCLES + largest.size * min(largest.dims))
+        self.has_own_threads = largest.size >= _THREADED_ELEMENTS
+        self.scratch_bytes, self._offsets = 0, dict[Memory, int]()
+        for x in call.memories:
+            if x.is_transposed or (x.source is None and x.target is None):
+                self._offsets[x] = self.scratch_bytes
+                self.scratch_bytes += round_up(max(x.shape.nbytes, 1), ALIGNMENT)
+
+    def write(self, f: Function, buffers: list[Value], scratch: Value, index: Int) -> None:
+        call = self.call
+        shapes = call.operands + call.results
+        # Only trsm's factor is a scalar in a batch, and serves all of it.
+        parts = [
+            f.offset(buffer, f.multiply(index, shape.nbytes // call.count if shape.rank else 0))
+            for buffer, shape in zip(buffers, shapes, strict=True)
+        ]
+        operands, results = parts[: len(call.operands)], parts[len(call.operands) :]
+        places = {x: self._prepare(f, x, operands, results, scratch) for x in call.memories}
+        with f.when(self._check_finite(f, places)):
+            arguments = [
+                f.offset(places[x], x.skipped * x.shape.dtype.nbytes)
+                if isinstance(x, Memory)
+                else self._constant(constant_array(x).tobytes())
+                for x in call.arguments
+            ]
+            self._unit.call_external(f, "void", self.symbol, *arguments)
+        for x in call.memories:
+            if x.target is not None and x.imaginary_values:
+                _unpack_pairs(f, x, results[x.target], places[x], places[x.imaginary_values])
+            elif x.target is not None and x.is_transposed:
+                self._transpose(f, x, results[x.target], places[x], *x.shape.dims[::-1])
+        for number, wanted in enumerate(call.declared.results):
+            if wanted is None:
+                _clear(f, results[number], call.results[number].nbytes // call.count)
+
+    def _constant(self, data: bytes) -> Value:
+        return self._unit.constant_bytes(f"lapack.{data.hex()}", data, f"align {len(data)}")
+
+    def _prepare(
+        self, f: Function, x: Memory, operands: list[Value], results: list[Value], scratch: Value
+    ) -> Value:
+        """Returns where the routine finds it."""
+        if x in self._offsets:
+            place = f.offset(scratch, self._offsets[x])
+        elif x.target is None:
+            assert x.source is not None
+            return operands[x.source]
+        else:
+            place = results[x.target]
+        if x.source is not None and x.is_transposed:
+            self._transpose(f, x, place, operands[x.source], *x.shape.dims)
+        elif x.source is not None:
+            f.copy_bytes(place, operands[x.source], x.shape.nbytes)
+        elif x.target is not None:
+            _clear(f, place, x.shape.nbytes)
+        return place
+
+    def _transpose(self, f: Function, x: Memory, target: Value, source: Value, *dims: int) -> None:
+        if x.shape.size:
+            f.call("void", _transposer(self._unit, x.shape.dtype.nbytes), target, source, *dims)
+
+    def _check_finite(self, f: Function, places: dict[Memory, Value]) -> Value | None:
+        x, status = self.call.declared.must_be_finite, self.call.declared.status
+        if x is None or status is None or not x.shape.size:
+            return None
+        real = self.call.declared.real
+        element, is_finite = scalar_type(real), f.variable(constant(True, "i1"), "is_finite")
+        with f.loop(0, x.shape.nbytes // real.nbytes) as n:
+            size = f.intrinsic("fabs", f.load(element, f.offset(places[x], n, element)))
+            is_below = f.compare("olt", size, constant(float("inf"), element))
+            is_finite.set(f.binary("and", is_finite.get(), is_below))
+        f.store(constant(NOT_FINITE, "i32"), places[status])
+        return is_finite.get()
+
+
+def _clear(f: Function, memory: Value, nbytes: int) -> None:
+    f.call("void", "llvm.memset.p0.i64", memory, "i8 0", nbytes, "i1 false")
+
+
+def _transposer(unit: Unit, nbytes: int) -> str:
+    name, element = f"transpose_matrix.{nbytes}", f"<{nbytes // 4} x i32>"
+    if name not in unit:
+        f = unit.function(name, parameters(target="ptr", source="ptr", rows="i64", columns="i64"))
+        target, source, rows, columns = f.parameters
+        with f.loop(0, rows, _STRIP_ROWS, "strip") as first:
+            height = f.least(f.subtract(rows, first), _STRIP_ROWS)
+            with f.loop(0, columns, hint="column") as j, f.loop(first, height, hint="row") as i:
+                value = f.load(
+                    element, f.offset(source, f.add(f.multiply(i, columns), j), element), 4
+                )
+                f.store(value, f.offset(target, f.add(f.multiply(j, rows), i), element), 4)
+        f.give()
+    return name
+
+
+def _unpack_pairs(f: Function, x: Memory, result: Value, packed: Value, imaginary: Value) -> None:
+    """Column j of a conjugate pair holds the real part of both, and j + 1 the imaginary part."""
+    n, element = x.shape.dims[0], scalar_type(x.shape.dtype)
+    if not n:
+        return
+    zero = constant(0, element)
+
+    def load(column: Int, row: Int) -> Value:
+        inside = f.greatest(f.least(column, n - 1), 0)
+        return f.load(element, f.offset(packed, f.add(f.multiply(inside, n), row), element))
+
+    with f.loop(0, n, hint="column") as j:
+        value = f.load(element, f.offset(imaginary, j, element))
+        is_first, is_second = f.compare("ogt", value, zero), f.compare("olt", value, zero)
+        with f.loop(0, n, hint="row") as i:
+            own = load(j, i)
+            conjugate = f.select(is_second, f.op(element, f"fneg {own}"), zero)
+            place = f.offset(result, f.multiply(f.add(f.multiply(i, n), j), 2), element)
+            f.store(f.select(is_second, load(f.subtract(j, 1), i), own), place)
+            f.store(
+                f.select(is_first, load(f.add(j, 1), i), conjugate), f.offset(place, 1, element)
+            )

@@ -1,0 +1,79 @@
+"""Every library call is a C function, and a number of bytes of scratch memory.
+
+    i32 function(ptr buffers)
+
+The buffers are the operands' arrays, the results' arrays and then the scratch. The status is 0, or
+why the run must stop. Each is generated here, and may call on into LAPACK or into Python.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from hlotext.backend.cpu.emit.batches import write_batch
+from hlotext.backend.cpu.emit.lapack import LapackWriter
+from hlotext.backend.cpu.emit.llvm import Unit, parameters
+from hlotext.backend.cpu.emit.sparse import SparseWriter
+from hlotext.ir import ops
+from hlotext.ir.module import Instruction
+from hlotext.libraries import lapack, sparse
+from hlotext.libraries.custom_calls import is_registered
+from hlotext.target import Target
+
+CALL_PYTHON = "hlotext_call_python"
+"""i32 (ptr function, ptr address). The function gets the address, and gives a status or None."""
+_PYTHON_CYCLES = 100_000
+"""What a call through Python and NumPy takes at the least."""
+
+
+class LibraryFunction(NamedTuple):
+    name: str
+    scratch_bytes: int
+    cycles: float
+
+
+class Libraries:
+    def __init__(self, unit: Unit, target: Target) -> None:
+        self._unit, self._target = unit, target
+        self._functions: dict[Hashable, LibraryFunction] = {}
+        self.addresses: dict[str, int] = {}
+        """The imports that are C functions."""
+        self.in_python: dict[str, Instruction] = {}
+        """The imports that are Python functions."""
+        self.importers: list[Instruction] = []
+        """The calls that need an import of either kind."""
+
+    def function_for(self, instruction: Instruction) -> LibraryFunction:
+        op = instruction.op
+        target = op.custom_call_target if isinstance(op, ops.CustomCall) else ""
+        if is_registered(target) or not (lapack.knows(target) or target == sparse.TARGET):
+            return self._functions.get(instruction) or self._import(instruction)
+        assert isinstance(op, ops.CustomCall)
+        key = target, op.config, instruction.shape, *(x.shape for x in instruction.operands)
+        if key not in self._functions:
+            self._functions[key] = self._generate(target, instruction)
+        return self._functions[key]
+
+    def _import(self, instruction: Instruction) -> LibraryFunction:
+        name = f"python.{len(self.in_python)}"
+        symbol = f"hlotext_python_{len(self.in_python)}"
+        f = self._unit.function(name, parameters(buffers="ptr"), "i32")
+        function = self._unit.data(symbol, "external global i8")
+        f.give(self._unit.call_external(f, "i32", CALL_PYTHON, function, *f.parameters))
+        self.in_python[symbol] = instruction
+        self.importers.append(instruction)
+        self._functions[instruction] = LibraryFunction(name, 0, _PYTHON_CYCLES)
+        return self._functions[instruction]
+
+    def _generate(self, target: str, instruction: Instruction) -> LibraryFunction:
+        writer: LapackWriter | SparseWriter
+        if target == sparse.TARGET:
+            writer = SparseWriter(instruction, self._target)
+        else:
+            writer = LapackWriter(self._unit, lapack.lapack_call(target, instruction))
+            self.addresses[writer.symbol] = lapack.routine_address(writer.call.routine)
+            self.importers.append(instruction)
+        name = f"{target}.{len(self._functions)}"
+        scratch_bytes = write_batch(self._unit, name, writer, self._target)
+        return LibraryFunction(name, scratch_bytes, writer.count * writer.cycles)

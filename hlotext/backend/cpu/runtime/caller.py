@@ -1,0 +1,147 @@
+"""Runs a loaded program's entry, for the Python bridge and the JAX handler alike.
+
+    i32 hlotext_run(ptr program, ptr buffers)
+
+The buffers are the arguments and then the results. All programs share a few arenas, so a process
+holds the scratch memory of its largest program and not the sum of them all.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Iterator
+
+from hlotext.backend.cpu.emit.llvm import NULL, Function, Unit, Value, constant, parameters
+from hlotext.backend.cpu.emit.program import Context
+from hlotext.backend.cpu.emit.workers import ALIGNMENT
+from hlotext.backend.cpu.runtime.pool import atomic, exchange_if
+from hlotext.backend.cpu.runtime.system import System
+from hlotext.target import Target
+
+RUN, FREE_ARENAS, MAIN_THREAD = "hlotext_run", "hlotext_free_arenas", "hlotext_main_thread"
+POLL = "poll"
+_KEPT_ARENAS = 8
+"""Calls that run at one time beyond these allocate their arena anew."""
+_FLUSHES_SUBNORMALS = {"x86-64": 0x8040, "aarch64": 1 << 24}
+"""Bits of the floating-point control register."""
+
+
+class Status(enum.IntEnum):
+    OK = 0
+    INTERRUPTED = -1
+    """A signal's handler raised an exception."""
+    LIBRARY_FAILED = 1
+    """Python code that stands for a library raised one."""
+    NO_MEMORY = 2
+
+
+class Record(enum.IntEnum):
+    """The 8-byte fields that describe a loaded program."""
+
+    ENTRY = 0
+    ARGUMENTS = 1
+    CONSTANTS = 2
+    ARENA_BYTES = 3
+    """A multiple of the alignment."""
+    TIMER = 4
+
+
+class CallerWriter:
+    def __init__(self, unit: Unit, target: Target) -> None:
+        self._unit, self._target = unit, target
+        self._arenas = unit.data(
+            "arenas", f"internal global [{_KEPT_ARENAS} x ptr] zeroinitializer"
+        )
+        """Each begins with its size, or is null."""
+        self._main_thread = unit.data(MAIN_THREAD, "global i64 0")
+
+    def write(self) -> None:
+        self._write_take()
+        self._write_keep()
+        self._write_free()
+        self._write_run()
+
+    def _write_take(self) -> None:
+        f = self._unit.function("take_arena", parameters(bytes="i64"), "ptr")
+        (nbytes,) = f.parameters
+        arena = f.variable(NULL, "arena")
+        with f.loop(0, _KEPT_ARENAS) as n, f.when(f.compare("eq", arena.get(), NULL)):
+            arena.set(atomic(f, "xchg", f.field(self._arenas, n).pointer, NULL))
+        with f.when(f.compare("ne", arena.get(), NULL)):
+            f.give_if(f.compare("uge", f.field(arena.get(), 0).get(), nbytes), arena.get())
+            self._unit.call_external(f, "void", "free", arena.get())
+        fresh = self._unit.call_external(
+            f, "ptr", "aligned_alloc", ALIGNMENT, f.add(nbytes, ALIGNMENT)
+        )
+        with f.when(f.compare("ne", fresh, NULL)):
+            System(self._unit, f, self._target).prefer_huge_pages(fresh, nbytes)
+            f.field(fresh, 0).set(nbytes)
+        f.give(fresh)
+
+    def _write_keep(self) -> None:
+        f = self._unit.function("keep_arena", parameters(arena="ptr"))
+        with f.loop(0, _KEPT_ARENAS) as n:
+            before = exchange_if(f, f.field(self._arenas, n).pointer, NULL, f.parameters[0])
+            f.give_if(f.compare("eq", before, NULL))
+        self._unit.call_external(f, "void", "free", f.parameters[0])
+        f.give()
+
+    def _write_free(self) -> None:
+        f = self._unit.function(FREE_ARENAS, [], linkage="")
+        with f.loop(0, _KEPT_ARENAS) as n:
+            arena = atomic(f, "xchg", f.field(self._arenas, n).pointer, NULL)
+            self._unit.call_external(f, "void", "free", arena)
+        f.give()
+
+    def _write_run(self) -> None:
+        f = self._unit.function(RUN, parameters(program="ptr", buffers="ptr"), "i32", "")
+        program, buffers = f.parameters
+
+        def field(name: Record, type_: str = "ptr") -> Value:
+            return f.field(program, name, type_).get()
+
+        arena, nbytes = f.variable(NULL, "arena"), field(Record.ARENA_BYTES, "i64")
+        needs_arena = f.compare("ne", nbytes, 0)
+        with f.when(needs_arena):
+            arena.set(f.call("ptr", "take_arena", nbytes))
+            f.give_if(f.compare("eq", arena.get(), NULL), Status.NO_MEMORY)
+        context = f.stack(f"[{len(Context)} x i64]", "context", 8)
+        # Python handles signals in its main thread alone, so no other need take its lock to poll.
+        thread = System(self._unit, f, self._target).this_thread()
+        is_main = f.compare("eq", thread, f.load("i64", self._main_thread))
+        f.field(context, Context.POLL, "ptr").set(f.select(is_main, Value("ptr", f"@{POLL}"), NULL))
+        f.field(context, Context.TIMER, "ptr").set(field(Record.TIMER))
+        f.field(context, Context.SPENT).set(0)
+        results = f.offset(buffers, field(Record.ARGUMENTS, "i64"), "ptr")
+        memory = (buffers, results, field(Record.CONSTANTS), f.offset(arena.get(), ALIGNMENT))
+        with self._keeping_subnormals(f):
+            status = f.call("i32", field(Record.ENTRY).ref, *memory, context)
+        with f.when(needs_arena):
+            f.call("void", "keep_arena", arena.get())
+        f.give(status)
+
+    @contextlib.contextmanager
+    def _keeping_subnormals(self, f: Function) -> Iterator[None]:
+        """XLA's threads flush them. Results would then vary with the thread that took each task."""
+        if self._target.is_x86:
+            slot = f.stack("i32", "control", 4)
+            f.call("void", "llvm.x86.sse.stmxcsr", slot)
+            before = f.load("i32", slot)
+        else:
+            before = f.call("i64", "llvm.aarch64.get.fpcr")
+        kept = f.binary(
+            "and", before, constant(~_FLUSHES_SUBNORMALS[self._target.architecture], before.type)
+        )
+
+        def change_to(value: Value) -> None:
+            with f.when(f.compare("ne", before, kept)):
+                if self._target.is_x86:
+                    f.store(value, slot)
+                    f.call("void", "llvm.x86.sse.ldmxcsr", slot)
+                else:
+                    f.call("void", "llvm.aarch64.set.fpcr", value)
+
+        change_to(kept)
+        yield
+        change_to(before)

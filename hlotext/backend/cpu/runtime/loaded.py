@@ -1,0 +1,82 @@
+"""A program's code in this process, with the library functions that it calls."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hlotext.backend.cpu.emit.program import ENTRY, Program
+from hlotext.backend.cpu.emit.workers import ALIGNMENT
+from hlotext.backend.cpu.runtime import machine
+from hlotext.backend.cpu.runtime.caller import Record
+from hlotext.backend.cpu.runtime.shared import runtime
+from hlotext.backend.cpu.target import host_target
+from hlotext.ir.attributes import Array
+from hlotext.ir.module import Instruction
+from hlotext.ir.shapes import Shape, data_leaves
+from hlotext.libraries import host_function_into
+from hlotext.rounding import round_up
+from hlotext.runtime.executable import Options
+
+_LARGE_ARENA = 16 << 20
+"""A smaller one is kept for other programs when its own is gone."""
+
+
+class LoadedProgram:
+    """`record` is what `hlotext_run` takes. It holds while this lives."""
+
+    def __init__(
+        self, program: Program, arguments: int, options: Options, timer: Array | None = None
+    ) -> None:
+        in_python = program.libraries.in_python
+        self._functions = {name: _on_buffers(i, options) for name, i in in_python.items()}
+        imports = runtime().imports | program.libraries.addresses
+        imports |= {name: id(function) for name, function in self._functions.items()}
+        has_same_kernels = program.target.features == host_target().features
+        for name in runtime().kernels if has_same_kernels else ():
+            program.unit.leave_out(name)
+        code = machine.object_code(program.unit.text(), program.target)
+        self._library = machine.link(code, [ENTRY], imports)
+        self._constants, self._timer = program.plan.constants, timer
+        self._table = np.array([x.ctypes.data for x in self._constants], np.uint64)
+        fields = {
+            Record.ENTRY: self._library[ENTRY],
+            Record.ARGUMENTS: arguments,
+            Record.CONSTANTS: self._table.ctypes.data,
+            Record.ARENA_BYTES: round_up(program.plan.temp_bytes, ALIGNMENT),
+            Record.TIMER: 0 if timer is None else timer.ctypes.data,
+        }
+        self.record = np.array([fields[name] for name in Record], np.uint64)
+        if program.plan.temp_bytes >= _LARGE_ARENA:
+            weakref.finalize(self, runtime().free_arenas)
+
+    def run(self, buffers: int) -> int:
+        """Gives the status. The buffers are a table of addresses."""
+        return int(runtime().run(self.record.ctypes.data, buffers))
+
+
+def _on_buffers(instruction: Instruction, options: Options) -> Callable[[int], None]:
+    function = host_function_into(instruction, options)
+    operands = [leaf for x in instruction.operands for leaf in data_leaves(x.shape)]
+    shapes = operands + data_leaves(instruction.shape)
+
+    @functools.lru_cache(2)  # In a loop, the same addresses keep coming.
+    def view(*addresses: int | None) -> tuple[list[Array], list[Array]]:
+        arrays = arrays_at(addresses, shapes)
+        return arrays[: len(operands)], arrays[len(operands) :]
+
+    table = ctypes.c_void_p * len(shapes)
+    return lambda buffers: function(*view(*table.from_address(buffers)))
+
+
+def arrays_at(addresses: Sequence[int | None], shapes: Sequence[Shape]) -> list[Array]:
+    arrays = []
+    for address, shape in zip(addresses, shapes, strict=True):
+        memory: Any = (ctypes.c_char * shape.nbytes).from_address(address or 1)
+        arrays.append(np.ndarray(shape.dims, shape.dtype.numpy, memory))
+    return arrays

@@ -1,0 +1,105 @@
+"""How native code calls Python: for a library function, a callback, or to handle signals.
+
+An exception cannot pass through native frames, so it waits in a dictionary, under its thread. A
+ctypes callback would instead print and drop one that a signal raises as the function starts.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from hlotext.backend.cpu.emit.libraries import CALL_PYTHON
+from hlotext.backend.cpu.emit.llvm import NULL, Function, Int, Unit, Value, parameters
+from hlotext.backend.cpu.runtime.caller import MAIN_THREAD, POLL, Status
+from hlotext.backend.cpu.runtime.system import System
+from hlotext.target import Target
+
+RAISE = "hlotext_raise"
+"""i32 (ptr unused): sets this thread's waiting exception, and gives -1. It needs the lock."""
+RAISE_SOON = "hlotext_raise_soon"
+"""void (): in the main thread, has Python raise it as soon as Python runs again."""
+FAILURES, RAISE_FAILURE = "hlotext_failures", "hlotext_raise_failure"
+"""Imports: the dictionary, and a Python function that takes from it and raises."""
+PYTHON_NAMES = (
+    *("PyGILState_Ensure", "PyGILState_Release", "PyErr_CheckSignals", "Py_AddPendingCall"),
+    *("PyErr_Fetch", "PyErr_NormalizeException", "PyException_SetTraceback", "PyDict_SetItem"),
+    *("PyLong_FromUnsignedLong", "PyLong_AsLong", "PyObject_IsTrue", "PyObject_Vectorcall"),
+    "Py_DecRef",
+)
+
+
+class PythonCallWriter:
+    def __init__(self, unit: Unit, target: Target) -> None:
+        self._unit, self._target = unit, target
+
+    def write(self) -> None:
+        self._write_keep()
+        self._write_poll()
+        self._write_call()
+        self._write_raise()
+
+    def _python(self, f: Function, returns: str, name: str, *arguments: Int) -> Value:
+        return self._unit.call_external(f, returns, name, *arguments)
+
+    def _object(self, name: str) -> Value:
+        return self._unit.data(name, "external global i8")
+
+    @contextlib.contextmanager
+    def _locked(self, f: Function) -> Iterator[None]:
+        state = self._python(f, "i32", "PyGILState_Ensure")
+        yield
+        self._python(f, "void", "PyGILState_Release", state)
+
+    def _write_keep(self) -> None:
+        f = self._unit.function("keep_exception", [])
+        type_, error, trace = parts = [f.variable(NULL, x) for x in ("type", "error", "trace")]
+        for name in ("PyErr_Fetch", "PyErr_NormalizeException"):
+            self._python(f, "void", name, *[part.pointer for part in parts])
+        with f.when(f.compare("ne", trace.get(), NULL)):
+            self._python(f, "i32", "PyException_SetTraceback", error.get(), trace.get())
+        thread = System(self._unit, f, self._target).this_thread()
+        key = self._python(f, "ptr", "PyLong_FromUnsignedLong", thread)
+        self._python(f, "i32", "PyDict_SetItem", self._object(FAILURES), key, error.get())
+        for reference in (key, type_.get(), error.get(), trace.get()):
+            self._python(f, "void", "Py_DecRef", reference)
+        f.give()
+
+    def _write_poll(self) -> None:
+        f = self._unit.function(POLL, [], "i32")
+        with self._locked(f):
+            is_raised = f.compare("ne", self._python(f, "i32", "PyErr_CheckSignals"), 0)
+            with f.when(is_raised):
+                f.call("void", "keep_exception")
+        f.give_if(is_raised, Status.INTERRUPTED)
+        f.give(Status.OK)
+
+    def _write_call(self) -> None:
+        f = self._unit.function(CALL_PYTHON, parameters(function="ptr", address="ptr"), "i32", "")
+        function, address = f.parameters
+        status = f.variable(int(Status.LIBRARY_FAILED), "status")
+        with self._locked(f):
+            number = f.cast("ptrtoint", address, "i64")
+            argument = f.variable(self._python(f, "ptr", "PyLong_FromUnsignedLong", number))
+            given = self._python(
+                f, "ptr", "PyObject_Vectorcall", function, argument.pointer, 1, NULL
+            )
+            with f.when(f.compare("eq", given, NULL)):
+                f.call("void", "keep_exception")
+            with f.when(f.compare("ne", given, NULL)):
+                status.set(Status.OK)
+                with f.when(f.compare("ne", self._python(f, "i32", "PyObject_IsTrue", given), 0)):
+                    status.set(self._python(f, "i64", "PyLong_AsLong", given))
+            for reference in (given, argument.get()):
+                self._python(f, "void", "Py_DecRef", reference)
+        f.give(f.cast("trunc", status.get(), "i32"))
+
+    def _write_raise(self) -> None:
+        raising = f = self._unit.function(RAISE, parameters(unused="ptr"), "i32")
+        self._python(f, "ptr", "PyObject_Vectorcall", self._object(RAISE_FAILURE), NULL, 0, NULL)
+        f.give(-1)
+        f = self._unit.function(RAISE_SOON, [], linkage="")
+        thread = System(self._unit, f, self._target).this_thread()
+        with f.when(f.compare("eq", thread, f.load("i64", Value("ptr", f"@{MAIN_THREAD}")))):
+            self._python(f, "i32", "Py_AddPendingCall", raising.pointer, NULL)
+        f.give()
