@@ -121,7 +121,7 @@ def compile_module(
     if count > _MAX_EMBEDDED_DEVICES:
         raise HloError(f"one process runs up to {_MAX_EMBEDDED_DEVICES} devices, not {count}")
     from hlotext.backend.collectives.embedded import EmbeddedDevices
-    from hlotext.backend.collectives.world import ThreadWorld
+    from hlotext.libraries.collectives.world import ThreadWorld
 
     world = ThreadWorld(module.device_counts)
     return EmbeddedDevices(compile_one(module, dataclasses.replace(options, world=world)), world)

@@ -38,7 +38,7 @@ def check_runnable(module: Module) -> None:
     if found := problems(module):
         _refuse(found)
     if collectives := _collectives(module):
-        from hlotext.backend.collectives.operations import check_collective
+        from hlotext.libraries.collectives.operations import check_collective
 
         for instruction in collectives:
             check_collective(instruction, module.device_counts)

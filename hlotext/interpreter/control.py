@@ -84,7 +84,7 @@ def _done(_: Interpreter, root: Instruction, op: ops.Op, start: Value) -> Value:
 
 @evaluates(ops.AllReduce, ops.AllReduceStart, ops.ReduceScatter)
 def _reduce_across(machine: Interpreter, root: Instruction, op: ops.Op, *operands: Array) -> Value:
-    from hlotext.backend.collectives.operations import Exchange
+    from hlotext.libraries.collectives.operations import Exchange
 
     def combine(a: Array, b: Array) -> Array:
         if (simple := simple_reducer(op.callees[0])) is None:

@@ -59,7 +59,7 @@ def host_function_into(instruction: Instruction, options: Options) -> HostFuncti
     They are C-contiguous and overlap no argument. MPI writes straight into them.
     """
     if Trait.COLLECTIVE in instruction.op.traits:
-        from hlotext.backend.collectives.operations import Exchange
+        from hlotext.libraries.collectives.operations import Exchange
 
         return Exchange(instruction, options.world)
     function = host_function(instruction, options)

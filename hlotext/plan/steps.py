@@ -164,6 +164,13 @@ def arrays_of(step: Step) -> tuple[list[Stored], list[Stored]]:
     return [step.goes_on if isinstance(step, Loop) else step.selector], []
 
 
+def step_name(step: Run | HostCall | Copy) -> tuple[str, Instruction | None, int]:
+    """The first fields of a timing's Event."""
+    if isinstance(step, Copy):
+        return f"copy of {step.source.name}", None, step.source.nbytes
+    return step.instruction.name, step.instruction, 0
+
+
 def all_steps(steps: list[Step]) -> Iterator[Step]:
     for step in steps:
         yield step

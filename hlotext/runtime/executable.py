@@ -16,7 +16,7 @@ from hlotext.runtime.arguments import argument_leaves, to_array
 from hlotext.runtime.processors import MAX_THREADS
 
 if TYPE_CHECKING:
-    from hlotext.backend.collectives.world import World
+    from hlotext.libraries.collectives.world import World
     from hlotext.runtime.timing import Event
     from hlotext.target import Target
 

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from hlotext.ir.module import Instruction
-
-if TYPE_CHECKING:
-    from hlotext.plan.steps import Copy, HostCall, Run
 
 
 class Event(NamedTuple):
@@ -18,11 +15,3 @@ class Event(NamedTuple):
     start: float
     end: float
     """Seconds, from any origin."""
-
-
-def step_name(step: Run | HostCall | Copy) -> tuple[str, Instruction | None, int]:
-    from hlotext.plan.steps import Copy
-
-    if isinstance(step, Copy):
-        return f"copy of {step.source.name}", None, step.source.nbytes
-    return step.instruction.name, step.instruction, 0

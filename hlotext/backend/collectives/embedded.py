@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from hlotext.backend.collectives.world import ThreadWorld
 from hlotext.ir.attributes import Array
 from hlotext.ir.shapes import AnyShape, Shape, TupleShape
+from hlotext.libraries.collectives.world import ThreadWorld
 from hlotext.runtime.executable import Executable, Signature
 from hlotext.runtime.memory import require_memory
 from hlotext.runtime.timing import Event

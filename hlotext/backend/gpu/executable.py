@@ -13,11 +13,11 @@ from hlotext.backend.gpu.program import Program
 from hlotext.backend.gpu.runner import Runner
 from hlotext.ir.attributes import Array
 from hlotext.libraries import host_function_into
-from hlotext.plan.steps import HostCall, Space, all_steps
+from hlotext.plan.steps import HostCall, Space, all_steps, step_name
 from hlotext.runtime.arguments import to_array
 from hlotext.runtime.executable import Executable, Options, Signature
 from hlotext.runtime.memory import require_memory
-from hlotext.runtime.timing import Event, step_name
+from hlotext.runtime.timing import Event
 
 
 class GpuExecutable(Executable):

@@ -14,10 +14,11 @@ from hlotext.backend.cpu.runtime.loaded import LoadedProgram
 from hlotext.backend.cpu.runtime.shared import runtime
 from hlotext.ir.attributes import Array
 from hlotext.ir.shapes import Shape, TupleShape
+from hlotext.plan.steps import step_name
 from hlotext.runtime.donation import donated_arrays
 from hlotext.runtime.executable import Executable, Options, Signature
 from hlotext.runtime.memory import aligned_block, require_memory
-from hlotext.runtime.timing import Event, step_name
+from hlotext.runtime.timing import Event
 
 _LARGE_RESULT = 128 << 10
 """From here on malloc maps fresh pages, whose faults can take longer than the kernels."""

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hlotext.backend.collectives.world import ThreadWorld, World
 from hlotext.ir import ops
 from hlotext.ir.attributes import Array, Dims
 from hlotext.ir.errors import HloError
@@ -18,6 +17,7 @@ from hlotext.ir.groups import (
 )
 from hlotext.ir.module import Instruction
 from hlotext.ir.patterns import simple_reducer
+from hlotext.libraries.collectives.world import ThreadWorld, World
 
 Combiner = Callable[[Array, Array], Array]
 

@@ -1,0 +1,1 @@
+"""What each collective op means, whatever carries the data between the devices."""
