@@ -148,14 +148,14 @@ def compile_for_one(module: Module, options: Options, device: str) -> Executable
 
 
 def compilation_of(
-    module: Module, device: str, options: Options, observer: Observer | None = None
+    module: Module, device: str, options: Options, *, runs_passes: bool = True
 ) -> Compilation:
     """To be read, so the device need not be present."""
     backend = find_backend(device)
     if not isinstance(backend, Generator):
         raise HloError(f"the {device} device generates no kernels")
     target = _chosen(backend.target(options), options)
-    return generate(with_devices(module), backend, target, options, observer)
+    return generate(with_devices(module), backend, target, options, runs_passes=runs_passes)
 
 
 def stage_text(module: Module, device: str, stage: str, options: Options) -> str:

@@ -154,7 +154,7 @@ def test_every_public_name_and_flag_is_in_the_manual():
     tools = [
         ["hlorun"],
         ["hloopt"],
-        *(["hlo", tool] for tool in ("graph", "cost", "shrink", "aot")),
+        *(["hlo", tool] for tool in ("view", "graph", "cost", "bisect", "shrink", "aot")),
     ]
     flags = {
         flag for tool in tools for flag in re.findall(r"--[a-z-]+", command(*tool, "--help").stdout)

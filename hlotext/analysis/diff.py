@@ -1,8 +1,9 @@
-"""A structural diff of two modules, blind to names, order and metadata."""
+"""Diffs of two modules: by their lines, or by structure, blind to names, order and metadata."""
 
 from __future__ import annotations
 
 import collections
+import difflib
 from collections.abc import Hashable, Iterator
 
 from hlotext.analysis.cost import shortened
@@ -15,7 +16,17 @@ _LOOK_AHEAD = 3
 """How many inserted instructions in a row the matching steps over."""
 _DEPTH = 4
 _LONGEST_LINE = 240
+_MOST_DIFFED_LINES = 20_000
+"""difflib is quadratic."""
 _HEADER_KEYS = ("replica_count", "num_partitions", "input_output_alias")
+
+
+def changed_lines(before: str, after: str, context: int = 2) -> list[str]:
+    old, new = before.splitlines(), after.splitlines()
+    if len(old) + len(new) <= _MOST_DIFFED_LINES:
+        return list(difflib.unified_diff(old, new, n=context, lineterm=""))[2:]
+    kept = set(old) & set(new)
+    return [f"-{x}" for x in old if x not in kept] + [f"+{x}" for x in new if x not in kept]
 
 
 class _Fingerprints:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from hlotext.analysis.compare import Judge, mismatch, wide
-from hlotext.data.files import load_arrays
 from hlotext.ir import dtypes
 from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError
@@ -19,8 +18,8 @@ from hlotext.ir.shapes import Shape
 class Expected:
     """The `out0`, `out1`, ... of a file, and its `rtol` and `atol` if it has them."""
 
-    def __init__(self, path: str, shapes: Sequence[Shape]) -> None:
-        arrays = {key or "out0": x for key, x in load_arrays(path).items()}
+    def __init__(self, path: str, stored: Mapping[str, Array], shapes: Sequence[Shape]) -> None:
+        arrays = {key or "out0": x for key, x in stored.items()}
         self.name, self.has_arguments = path, "arg0" in arrays
         names = [f"out{number}" for number in range(len(shapes))]
         results = f"the module has {counted(len(shapes), 'result')}"
@@ -48,6 +47,14 @@ class Expected:
             if found:
                 return found
         return None
+
+    def blame(self, results: Sequence[Array], judge: Judge) -> str:
+        """Which side of a difference the interpreter takes."""
+        if not self.difference(judge.reference, judge):
+            return "the recorded results are right: the interpreter gives them too"
+        if judge.difference(results, judge.reference):
+            return "the recorded results are wrong, and so are this device's, by the interpreter"
+        return "the recorded results are wrong: the interpreter agrees with this run"
 
 
 def _like(array: Array, shape: Shape) -> Array:

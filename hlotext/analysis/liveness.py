@@ -12,7 +12,7 @@ from hlotext.ir import ops
 from hlotext.ir.aliases import array_aliases
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Computation, Instruction, Module
-from hlotext.ir.shapes import AnyShape, TupleShape, data_leaves
+from hlotext.ir.shapes import AnyShape, Shape, TupleShape, data_leaves
 from hlotext.passes.fusion import roles
 from hlotext.runtime.executable import nest
 
@@ -29,12 +29,16 @@ _DONE = (ops.AsyncDone, ops.CopyDone, ops.AllGatherDone, ops.CollectivePermuteDo
 class Buffer:
     maker: Instruction
     owner: Computation
-    nbytes: int
+    shape: Shape
     first: int
     last: int
     """Steps, both included."""
     may_replace: Buffer | None = None
     """It takes that one's memory, if nothing reads that afterwards."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.nbytes
 
 
 class Liveness:
@@ -80,7 +84,7 @@ class Liveness:
         self, owner: Computation, i: Instruction, shape: AnyShape, replaces: Sequence[Any] = ()
     ) -> Tree:
         now, olds = len(self.steps), itertools.chain(replaces, itertools.repeat(None))
-        made = [Buffer(i, owner, x.nbytes, now, now, next(olds)) for x in data_leaves(shape)]
+        made = [Buffer(i, owner, x, now, now, next(olds)) for x in data_leaves(shape)]
         self.buffers += made
         return nest(shape, iter(made))
 
@@ -132,7 +136,7 @@ class Liveness:
     def _loop(self, owner: Computation, i: Instruction, op: ops.While, start: Tree) -> Tree:
         now, state = len(self.steps), []
         for old, is_invariant in zip(_flat(start), _invariants(op.body), strict=True):
-            state.append(old if is_invariant else Buffer(i, owner, old.nbytes, now, now, old))
+            state.append(old if is_invariant else Buffer(i, owner, old.shape, now, now, old))
         self.buffers += [x for x in state if x.maker is i and x.first == now]
         self._step(owner, i, start)
         whole = nest(i.shape, iter(state))

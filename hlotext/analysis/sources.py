@@ -7,7 +7,7 @@ import functools
 import linecache
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from hlotext.data.display import printable
 from hlotext.ir import ops
@@ -74,6 +74,12 @@ class Sources:
 
     def describe(self, i: Instruction, calls: Sequence[Instruction] | None = None) -> str:
         return ", ".join(filter(None, (str(self.frame(i, calls) or ""), self.op_name(i, calls))))
+
+    def origin(self, i: Instruction) -> Hashable:
+        """Instructions of one origin have the same stack and name."""
+        if isinstance(i.op, ops.Fusion):
+            return i
+        return i.annotations.get("metadata"), next(self._enclosing(i), None)
 
     def _own_name(self, i: Instruction) -> str:
         return self._fields(i.annotations.get("metadata", "")).get("op_name", "")

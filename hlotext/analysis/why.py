@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from hlotext.analysis import work
 from hlotext.analysis.sources import find_instruction
 from hlotext.compiler import target_of
 from hlotext.ir import ops
@@ -129,6 +130,56 @@ def _how_fused(kernel: Instruction, names: set[str]) -> str:
     if roles.rows_of(kernel) is None or any(names <= nest for nest in nests):
         return "they are in one loop nest"
     return "they are in one kernel, in separate loops over the same rows"
+
+
+def refusals_between_kernels(
+    unfused: Module, fused: Module, target: Target
+) -> dict[tuple[str, str], list[str]]:
+    """By the names of a kernel and of one that reads it, why the two are apart."""
+    # A computation is known by its steps' names, which are unique.
+    homes = {i.name: c for c in control_computations(unfused.clone()) for i in c.instructions}
+    refusals = functools.cache(lambda computation: Refusals(computation, target))
+    found: dict[tuple[str, str], list[str]] = {}
+    for computation in control_computations(fused):
+        for user in computation.instructions:
+            for source, first, second in _reads(user):
+                home = homes.get(first)
+                if home and home is homes.get(second):
+                    known = found.setdefault((source.name, user.name), [])
+                    known += [x for x in refusals(home).between(first, second) if x not in known]
+    return found
+
+
+def _reads(kernel: Instruction) -> Iterator[tuple[Instruction, str, str]]:
+    """Each kernel that it reads, with the instructions on both sides that the value passes."""
+    if isinstance(kernel.op, work.VIEWS):
+        return
+    for operand, reader in _readers(kernel):
+        source = operand
+        while isinstance(source.op, ops.GetTupleElement | ops.Reshape | ops.Bitcast):
+            source = source.operands[0]
+        if not isinstance(source.op, work.VIEWS):
+            yield source, _maker(operand).name, reader.name
+
+
+def _readers(i: Instruction) -> Iterator[tuple[Instruction, Instruction]]:
+    """Each operand, with an instruction inside all fusions that reads it."""
+    if not isinstance(i.op, ops.Fusion):
+        yield from ((x, i) for x in i.operands)
+        return
+    for x, reader in (pair for inner in i.op.calls.instructions for pair in _readers(inner)):
+        if isinstance(x.op, ops.Parameter):
+            yield i.operands[x.op.number], reader
+
+
+def _maker(x: Instruction) -> Instruction:
+    """The instruction inside all fusions that computes a value."""
+    if isinstance(x.op, ops.Fusion):
+        return _maker(x.op.calls.root)
+    if isinstance(x.op, ops.GetTupleElement):
+        whole = _maker(x.operands[0])
+        return _maker(whole.operands[x.op.index]) if isinstance(whole.op, ops.Tuple) else whole
+    return _maker(x.operands[0]) if isinstance(x.op, ops.Reshape | ops.Bitcast) else x
 
 
 class Refusals:

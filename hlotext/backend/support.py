@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Iterator
 
 from hlotext.ir import dtypes, ops
@@ -107,10 +108,14 @@ def is_unpartitioned(module: Module) -> bool:
     return not _collectives(module) and any(map(_is_sharded, instructions))
 
 
+_SHARDY = re.compile(r'sdy\.sharding="(?![^"]*@maximal_mesh)')
+
+
 def _is_sharded(i: Instruction) -> bool:
     if isinstance(i.op, ops.CustomCall) and i.op.custom_call_target == "Sharding":
         return True
-    is_shardy = "sdy.sharding=" in i.annotations.get("frontend_attributes", "")
+    # A maximal mesh is one device, as JAX gives every callback.
+    is_shardy = bool(_SHARDY.search(i.annotations.get("frontend_attributes", "")))
     return is_shardy or (i.sharding is not None and i.sharding.is_tiled)
 
 

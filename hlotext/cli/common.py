@@ -29,6 +29,21 @@ class Parser(argparse.ArgumentParser):
             [(a.replace("_", "-") if a.startswith("--") else a) + b + c for a, b, c in parts]
         )
 
+    def add_file(self, is_optional: bool = False) -> None:
+        about = "HLO, StableHLO, a proto, a snapshot or a dump folder; - is standard input"
+        self.add_argument("file", nargs="?" if is_optional else None, help=about)
+        self.add_argument("--module", metavar="NAME", help="one of several, by name or number")
+
+    def add_inputs(self) -> None:
+        about = ".npy in order; .npz or .safetensors by name"
+        self.add_argument("--input", action="append", default=[], metavar="FILE", help=about)
+        about = "for made-up inputs, where none are given"
+        self.add_argument("--seed", type=natural, default=0, help=about)
+
+    def add_strict(self) -> None:
+        about = "round after every op: no fused multiply-add"
+        self.add_argument("--strict", action="store_true", help=about)
+
     def add_device(self) -> None:
         about = "cpu (the default), gpu, gpu-sim, interpreter, or an installed backend"
         self.add_argument("--device", "--platform", default="cpu", type=_dashed, help=about)
@@ -40,9 +55,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "--disable-passes", type=name_list, default=(), metavar="A,B", help="skip these passes"
         )
-        self.add_argument(
-            "--strict", action="store_true", help="round after every op: no fused multiply-add"
-        )
+        self.add_strict()
         self.add_argument(
             "--fill-constants",
             action="store_true",

@@ -19,50 +19,138 @@ from hlotext.console import print_changes, progress, tell
 from hlotext.ir.errors import HloError
 
 if TYPE_CHECKING:
+    from hlotext.ir.attributes import Array
     from hlotext.ir.module import Module
+    from hlotext.readers.dumps import PassDump
 
-_TOOLS = {
-    "graph": "draw a module",
-    "cost": "count FLOPs, bytes and peak memory",
-    "diff": "compare two modules by structure",
-    "shrink": "cut a module down around a fault",
-    "aot": "build an object, a library or a program",
-}
+_DUMP_EVERY_PASS = (
+    "XLA writes one after each pass with "
+    "--xla_dump_to=DIR --xla_dump_hlo_pass_re=.* --xla_dump_large_constants"
+)
 
 
 def main(words: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if words is None else words)
     if words and words[0] in _TOOLS:
-        parser = Parser(prog=f"hlo {words[0]}", description=_TOOLS[words[0]].capitalize() + ".")
-        declare, tool = _COMMANDS[words[0]]
+        about, declare, tool = _TOOLS[words[0]]
+        parser = Parser(prog=f"hlo {words[0]}", description=f"{about[0].upper()}{about[1:]}.")
         declare(parser)
         flags = parser.read(words[1:])
         return run_command(lambda: tool(flags))
-    tools = "\n".join(f"  hlo {name:7} {about}" for name, about in _TOOLS.items())
+    tools = "\n".join(f"  hlo {name:7} {about}" for name, (about, _, _) in _TOOLS.items())
     parser = Parser(
         prog="hlo",
         description="The hlo> REPL. From a pipe it runs a script.",
         epilog=f"other tools, each with its own --help:\n{tools}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("file", nargs="?", help="a module to load first")
+    parser.add_file(is_optional=True)
     parser.add_device()
+    parser.add_strict()
     flags = parser.read(words)
     from hlotext.repl import run_repl
+    from hlotext.runtime.executable import Options
 
-    return run_command(lambda: run_repl(flags.file, flags.device))
+    options = Options(strict=flags.strict)
+    return run_command(lambda: run_repl(flags.file, flags.module, flags.device, options))
+
+
+def _load(flags: argparse.Namespace) -> Module:
+    with progress("reading"):
+        return hlotext.load(flags.file, module=flags.module)
 
 
 def _module_flags(parser: Parser) -> None:
-    parser.add_argument("file", help="HLO text; - is standard input")
+    parser.add_file()
     parser.add_argument("--optimize", action="store_true", help="run hlotext's passes first")
     parser.add_device()
 
 
 def _module(flags: argparse.Namespace) -> Module:
-    with progress("reading"):
-        module = hlotext.load(flags.file)
+    module = _load(flags)
+    with progress("optimising"):
         return hlotext.optimize(module, device=flags.device) if flags.optimize else module
+
+
+def _view_flags(parser: Parser) -> None:
+    parser.add_file()
+    flag = parser.add_argument
+    flag("-o", "--output", metavar="PAGE.html", help="write the page, and open no browser")
+    flag("--profile", action="store_true", help="run the module, and colour kernels by their time")
+    about = "add hlotext's passes and code; the default is to, unless the module is very large"
+    flag("--optimize", action=argparse.BooleanOptionalAction, help=about)
+    parser.add_device()
+    parser.add_inputs()
+    parser.add_compile_flags()
+
+
+def _view(flags: argparse.Namespace) -> int:
+    from hlotext.analysis.explorer import Explorer
+    from hlotext.analysis.explorer.browser import show_page
+    from hlotext.backend.registry import check_device
+    from hlotext.data.constants import fill_constants
+    from hlotext.readers import read
+    from hlotext.runtime.executable import Options
+
+    check_device(flags.device)
+    options = Options(flags.threads, flags.disable_passes, strict=flags.strict)
+    with progress("reading"):
+        module, recorded, _ = read(flags.file, flags.module)
+        module = fill_constants(module, flags.seed) if flags.fill_constants else module
+        explorer = Explorer(module, flags.device, options, _later_dumps(flags))
+    if flags.profile:
+        from hlotext.analysis.profile import Profile
+
+        arrays = _arguments(module, flags, recorded)
+        with progress("profiling"):
+            explorer.add_profile(Profile(module, arrays, flags.device, options))
+    with progress("compiling"):
+        explorer.compile(flags.profile or flags.optimize)
+    for note in explorer.notes:
+        tell(note)
+    if flags.output == "-":
+        print(explorer.page(), end="")
+    else:
+        tell(show_page(explorer.page(), flags.output))
+    return 0
+
+
+def _later_dumps(flags: argparse.Namespace) -> list[PassDump]:
+    from hlotext.analysis.bisect import later_dumps
+
+    return later_dumps(flags.file, flags.module) if Path(flags.file).is_dir() else []
+
+
+def _arguments(
+    module: Module, flags: argparse.Namespace, recorded: list[Array] | None = None
+) -> list[Array]:
+    from hlotext.analysis.values import whole_signature
+    from hlotext.backend.support import with_devices
+    from hlotext.cli.arguments import arguments_for
+
+    return arguments_for(whole_signature(with_devices(module)).parameters, flags, recorded)[0]
+
+
+def _bisect_flags(parser: Parser) -> None:
+    parser.add_argument("file", metavar="DIR", help="what --xla_dump_to wrote")
+    parser.add_argument("--module", metavar="NAME", help="one of several, by name or number")
+    parser.add_inputs()
+
+
+def _bisect(flags: argparse.Namespace) -> int:
+    from hlotext.analysis.bisect import bisect
+    from hlotext.backend.support import with_devices
+
+    module = with_devices(_load(flags))
+    if not (later := _later_dumps(flags)):
+        raise HloError(f"{flags.file} has the module only once; {_DUMP_EVERY_PASS}")
+    arrays = _arguments(module, flags)
+    with progress("running each pass's module"):
+        verdict = bisect(module, later, arrays)
+    print_changes(str(verdict).splitlines())
+    if len(later) == 1:
+        tell(f"the folder has no module between the first and the last; {_DUMP_EVERY_PASS}")
+    return int(bool(verdict.fault))
 
 
 def _graph_flags(parser: Parser) -> None:
@@ -107,17 +195,21 @@ def _cost(flags: argparse.Namespace) -> int:
 def _diff_flags(parser: Parser) -> None:
     parser.add_argument("old")
     parser.add_argument("new")
+    about = "one of several, by name or number; give it twice for one on each side"
+    parser.add_argument("--module", action="append", metavar="NAME", help=about)
 
 
 def _diff(flags: argparse.Namespace) -> int:
+    names = flags.module or [None]
     with progress("comparing"):
-        found = hlotext.diff(hlotext.load(flags.old), hlotext.load(flags.new))
+        old = hlotext.load(flags.old, module=names[0])
+        found = hlotext.diff(old, hlotext.load(flags.new, module=names[-1]))
     print_changes(found.splitlines())
     return int(bool(found))
 
 
 def _shrink_flags(parser: Parser) -> None:
-    parser.add_argument("file")
+    parser.add_file()
     about = "gets a file's path as its last argument, and exits non-zero while the fault is there"
     parser.add_argument("--script", required=True, metavar="CMD", help=about)
     parser.add_argument("-o", "--output", required=True, metavar="OUT")
@@ -133,7 +225,7 @@ def _shrink_flags(parser: Parser) -> None:
 def _shrink(flags: argparse.Namespace) -> int:
     from hlotext.analysis.shrink import size_of
 
-    module = hlotext.load(flags.file)
+    module = _load(flags)
     with tempfile.TemporaryDirectory() as folder, progress("shrinking"):
         path = Path(folder) / "candidate.hlo"
 
@@ -163,7 +255,7 @@ def _script_fails(script: str, path: Path, seconds: int) -> bool:
 
 def _aot_flags(parser: Parser) -> None:
     flag = parser.add_argument
-    flag("file")
+    parser.add_file()
     flag("-o", "--output", required=True, metavar="OUT")
     flag(
         "--emit",
@@ -192,7 +284,7 @@ def _aot_flags(parser: Parser) -> None:
 def _aot(flags: argparse.Namespace) -> int:
     from hlotext.data.inputs import converted, match_names
 
-    module, frozen = hlotext.load(flags.file), {}
+    module, frozen = _load(flags), {}
     parameters = hlotext.Signature.of(module).parameters
     for path in flags.freeze:
         for number, source, array in match_names(hlotext.load_arrays(path), parameters, path):
@@ -204,10 +296,12 @@ def _aot(flags: argparse.Namespace) -> int:
     return 0
 
 
-_COMMANDS = {
-    "graph": (_graph_flags, _graph),
-    "cost": (_cost_flags, _cost),
-    "diff": (_diff_flags, _diff),
-    "shrink": (_shrink_flags, _shrink),
-    "aot": (_aot_flags, _aot),
+_TOOLS = {
+    "view": ("explore a module in a browser", _view_flags, _view),
+    "graph": ("draw a module", _graph_flags, _graph),
+    "cost": ("count FLOPs, bytes and peak memory", _cost_flags, _cost),
+    "diff": ("compare two modules by structure", _diff_flags, _diff),
+    "bisect": ("find the pass of XLA's that changes the results", _bisect_flags, _bisect),
+    "shrink": ("cut a module down around a fault", _shrink_flags, _shrink),
+    "aot": ("build an object, a library or a program", _aot_flags, _aot),
 }

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from hlotext.cli.common import Parser, natural, positive, run_command
+from hlotext.cli.common import Parser, positive, run_command
 from hlotext.console import progress, report_error, tell
 
 if TYPE_CHECKING:
@@ -29,16 +29,9 @@ def main(words: Sequence[str] | None = None) -> int:
         prog="hlorun", description="Compile an HLO module, run it and show its results."
     )
     flag = parser.add_argument
-    flag("file", help="HLO text; - is standard input")
+    parser.add_file()
     parser.add_device()
-    flag(
-        "--input",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help=".npy in order; .npz or .safetensors by name",
-    )
-    flag("--seed", type=natural, default=0, help="for made-up inputs, where none are given")
+    parser.add_inputs()
     flag("--output", metavar="FILE.npz", help="write the results as out0, out1, ...")
     flag("--check", action="store_true", help="hold the results against the interpreter's")
     flag("--expect", metavar="FILE.npz", help="hold the results against its out0, out1, ...")
@@ -115,12 +108,13 @@ class _Run:
             tell(message)
 
     def _load(self) -> Module:
-        from hlotext.api import load
         from hlotext.backend.support import is_unpartitioned, with_devices
+        from hlotext.readers import read
 
         flags = self.flags
         with progress("reading"):
-            module = load(flags.file)
+            self.loaded = read(flags.file, flags.module)
+        module = self.loaded.module
         if flags.fill_constants:
             from hlotext.data.constants import fill_constants
 
@@ -142,11 +136,16 @@ class _Run:
         return whole_signature(module)
 
     def _expected(self, signature: Signature) -> Expected | None:
-        if not self.flags.expect:
+        flags, recorded = self.flags, self.loaded.results
+        if not flags.expect and (recorded is None or flags.input):
             return None
         from hlotext.analysis.expect import Expected
+        from hlotext.data.files import load_arrays
 
-        return Expected(self.flags.expect, signature.results)
+        if flags.expect:
+            return Expected(flags.expect, load_arrays(flags.expect), signature.results)
+        arrays = {f"out{number}": x for number, x in enumerate(recorded or ())}
+        return Expected("the snapshot", arrays, signature.results)
 
     def _prepare_outputs(self, module: Module, signature: Signature) -> None:
         from hlotext.data.files import check_output_name
@@ -156,19 +155,18 @@ class _Run:
         if self.flags.dump_to:
             from hlotext.cli.hloopt import optimize_and_dump
 
-            optimize_and_dump(module, None, self.flags)
+            optimize_and_dump(module, None, self.flags, self.options)
 
     def _inputs(self, signature: Signature) -> list[Array]:
-        from hlotext.data.inputs import read_inputs, seeded_inputs
+        from hlotext.cli.arguments import arguments_for
 
-        paths = self.flags.input
-        if not paths and self.expected and self.expected.has_arguments:
-            paths = [self.flags.expect]
-        if paths or not signature.parameters:
-            return read_inputs(paths, signature.parameters, self.say)
-        self.say(f"no --input given: the inputs are made up from seed {self.flags.seed}")
-        self.is_made_up = True
-        return seeded_inputs(signature.parameters, self.flags.seed)
+        flags = self.flags
+        if not flags.input and flags.expect and self.expected and self.expected.has_arguments:
+            flags.input = [flags.expect]
+        arrays, self.is_made_up = arguments_for(
+            signature.parameters, flags, self.loaded.arguments, self.say
+        )
+        return arrays
 
     def _compile(self, module: Module, options: Options) -> Executable:
         from hlotext.compiler import compile_module
@@ -244,8 +242,12 @@ class _Run:
         judge = Judge(module, arrays, self.flags.device)
         with progress("comparing"):
             problem = expected.difference(results, judge)
+            # A snapshot is as likely to show a fault of the compiler that recorded it.
+            blame = [expected.blame(results, judge)] if problem and not self.flags.expect else []
         if problem:
-            report_error(f"the results are not those of {expected.name}: {problem}")
+            report_error(
+                "\n".join([f"the results are not those of {expected.name}: {problem}", *blame])
+            )
         else:
             tell("\n".join([f"the results agree with {expected.name}", *judge.remarks(results)]))
         return bool(problem)

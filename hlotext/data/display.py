@@ -73,4 +73,4 @@ def format_table(rows: list[list[str]], left: tuple[int, ...] = (0,)) -> str:
 
 def printable(text: str) -> str:
     """Metadata may hold escape codes, which a terminal would obey."""
-    return "".join(c if c.isprintable() else "?" for c in text)
+    return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)

@@ -52,12 +52,18 @@ def parameter_number(key: str, parameters: Parameters) -> int | None:
 
 
 def read_inputs(
-    paths: Sequence[str], parameters: Parameters, tell: Callable[[str], None]
+    paths: Sequence[str],
+    parameters: Parameters,
+    tell: Callable[[str], None],
+    compared: str | None = None,
 ) -> list[Array]:
+    """`compared` is a file whose results are put to use."""
     found: dict[int, tuple[str, Array]] = {}
     unnamed = []
     for path in paths:
         arrays = load_arrays(path)
+        if {"arg0", "out0"} <= arrays.keys() and path != compared:
+            tell(f"{path} also holds results; hlorun --expect compares with them")
         unnamed += [(path, arrays.pop(""))] if "" in arrays else []
         for number, key, array in match_names(arrays, parameters, path):
             if number in found:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shlex
@@ -10,24 +11,25 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import hlotext
+from hlotext import readers
 from hlotext.analysis.sources import Sources, find_instruction
-from hlotext.api import load, parse
+from hlotext.api import parse
 from hlotext.atomic import write_text
 from hlotext.compiler import stage_text
 from hlotext.console import progress, report_error
-from hlotext.data.display import show_array
-from hlotext.data.inputs import converted, parameter_number
+from hlotext.data.display import format_table, show_array
+from hlotext.data.inputs import converted, parameter_number, read_inputs
 from hlotext.ir import ops
 from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError, suggestion
-from hlotext.ir.module import Instruction, Module
+from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.ir.ops.rules import counted
 from hlotext.ir.printer import Printer, print_module
 from hlotext.readers.files import clean_source
 from hlotext.repl.op_help import explain_op
 from hlotext.repl.statements import statements
+from hlotext.repl.values import show_values
 from hlotext.repl.workspace import State, Workspace
-from hlotext.runtime.executable import Options
 from hlotext.runtime.memory import format_bytes
 from hlotext.syntax.literals import read_literal
 from hlotext.syntax.parser import has_computations
@@ -64,7 +66,8 @@ def attempt(workspace: Workspace, statement: str, line_number: int = 1) -> Reply
     """None after a failure, which is reported and leaves the workspace as it was."""
     before = workspace.snapshot()
     try:
-        with progress("working"):
+        # A spinner would draw over the editor.
+        with contextlib.nullcontext() if statement.strip() == ":edit" else progress("working"):
             return execute(workspace, statement, line_number)
     except Quit:
         raise
@@ -87,11 +90,11 @@ def execute(workspace: Workspace, text: str, line_number: int = 1) -> Reply:
         return Reply(reply) if isinstance(reply, str) else reply
     if skip_gap(text, 0, len(text)) == len(text):
         return Reply("")
-    if word := re.fullmatch(rf"\s*%?({NAME})\s*", text):
-        return _instruction_reply(workspace, _named(workspace, word[1]))
+    if word := re.fullmatch(rf"\s*((?:%?{NAME}/)?%?{NAME})\s*", text):
+        return Reply(show_values(workspace, *_named(workspace, word[1].replace("%", ""))), "hlo")
     source = clean_source("\n" * (line_number - 1) + text, "<input>")
     if not has_computations(source.text):
-        return _instruction_reply(workspace, workspace.append(source))
+        return Reply(show_values(workspace, *workspace.enter(source)), "hlo")
     if re.search(r"(?m)^\s*(?:HloModule|ENTRY)\b", without_comments(source.text)):
         workspace.load(parse(source.text, name=source.name))
         return Reply(_summary(workspace.module))
@@ -116,25 +119,15 @@ def _run_command(workspace: Workspace, text: str) -> Reply | str:
     return run(workspace, *words)
 
 
-def _named(workspace: Workspace, name: str) -> Instruction:
-    module = workspace.state.module
-    known = {i.name: i for i in module.entry.instructions} if module else {}
-    if name not in known:
-        hint = suggestion(name, [*known, *COMMANDS]) or "; try :help"
-        raise HloError(f"the entry has no instruction named {name}{hint}")
-    return known[name]
-
-
-def _instruction_reply(workspace: Workspace, root: Instruction) -> Reply:
-    name = root.name
-    try:
-        arrays, is_made_up = workspace.value_of(root)
-    except HloError as error:
-        return Reply(f"{name} = {root.shape}  // no value: {error.message}", "hlo")
-    shown = [show_array(array) for array in arrays]
-    is_array = len(shown) == 1 and root.shape in root.shape.leaves()
-    text = shown[0] if is_array else f"({', '.join(shown)})" if shown else str(root.shape)
-    return Reply(f"{name} = {text}" + "  // from made-up inputs" * is_made_up, "hlo")
+def _named(workspace: Workspace, name: str) -> tuple[Computation, Instruction]:
+    if not workspace.state.module:
+        hint = suggestion(name, COMMANDS) or "; try :help"
+        raise HloError(f"there is no instruction named {name}{hint}")
+    if f":{name}" in COMMANDS:
+        with contextlib.suppress(HloError):
+            return find_instruction(workspace.module, name)
+        raise HloError(f"there is no instruction named {name}; did you mean :{name}?")
+    return find_instruction(workspace.module, name)
 
 
 def _summary(module: Module) -> str:
@@ -148,11 +141,21 @@ def _summary(module: Module) -> str:
     return f"{module.name}: {', '.join(counted(*size) for size in sizes)}"
 
 
-@_command(":load FILE")
-def _load(workspace: Workspace, path: str) -> str:
-    """Read a module from a file."""
-    workspace.load(load(os.path.expanduser(path)))
-    return _summary(workspace.module)
+@_command(":load FILE [MODULE]")
+def _load(workspace: Workspace, path: str, module: str | None = None) -> str:
+    """Read a module from a file or a dump folder."""
+    loaded = readers.read(os.path.expanduser(path), module)
+    workspace.load(loaded.module, loaded.arguments)
+    return _summary(workspace.module) + ", set from the snapshot" * bool(loaded.arguments)
+
+
+@_command(":edit")
+def _edit(workspace: Workspace) -> str:
+    """Change the module in $EDITOR."""
+    if (module := workspace.editor.edit(workspace.state.module)) is None:
+        return "nothing changed"
+    workspace.revise(module)
+    return _summary(module)
 
 
 @_command(":save FILE")
@@ -228,17 +231,41 @@ def _from_file(path: str, number: int, workspace: Workspace) -> Array:
     raise HloError(f"{path} has no array named {parameters[number][0]} or arg{number}")
 
 
+@_command(":inputs [FILE...]")
+def _inputs(workspace: Workspace, *paths: str) -> str:
+    """Set all inputs from array files, as hlorun --input does, or list them."""
+    parameters, notes = workspace.parameters(), list[str]()
+    if not paths:
+        unset = set(workspace.unset_parameters())
+        rows = [[name, str(x), "made up" if name in unset else "set"] for name, x in parameters]
+        return format_table(rows, (0, 1, 2)) if rows else "the module has no parameters"
+    arrays = read_inputs(list(map(os.path.expanduser, paths)), parameters, notes.append)
+    inputs = {name: array for (name, _), array in zip(parameters, arrays, strict=True)}
+    workspace.change(workspace.state._replace(inputs=inputs))
+    return "\n".join([*notes, f"set {counted(len(inputs), 'input')}"])
+
+
+@_command(":values NAME [FIRST] [COUNT]")
+def _values(workspace: Workspace, name: str, *numbers: str) -> Reply:
+    """Show an instruction's values in a loop, from the FIRST time that it runs."""
+    if not all(re.fullmatch("[1-9][0-9]{0,17}", word) for word in numbers):
+        raise HloError("FIRST and COUNT are numbers from 1")
+    return Reply(show_values(workspace, *_named(workspace, name), *map(int, numbers)), "hlo")
+
+
+def _made_up(workspace: Workspace) -> list[str]:
+    unset = workspace.unset_parameters()
+    return [f"// made-up inputs for {', '.join(unset[:6])}{', ...' * (len(unset) > 6)}"] * bool(
+        unset
+    )
+
+
 @_command(":run")
 def _run(workspace: Workspace) -> Reply:
     """Compile the module for the device, run it and show its results."""
-    results, unset = workspace.compile().run(workspace.arguments()), workspace.unset_parameters()
-    note = f"// made-up inputs for {', '.join(unset[:6])}{', ...' * (len(unset) > 6)}"
-    return Reply(
-        "\n".join(
-            [note] * bool(unset) + [f"out{n} = {show_array(x)}" for n, x in enumerate(results)]
-        ),
-        "hlo",
-    )
+    results = workspace.compile().run(workspace.arguments())
+    lines = [f"out{number} = {show_array(x)}" for number, x in enumerate(results)]
+    return Reply("\n".join(_made_up(workspace) + lines), "hlo")
 
 
 @_command(":device [NAME]")
@@ -253,7 +280,7 @@ def _device(workspace: Workspace, name: str | None = None) -> str:
 @_command(":passes [all|NAME...]")
 def _passes(workspace: Workspace, *names: str) -> Reply | str:
     """List the passes, or run all of them or the named ones and show what each changed."""
-    from hlotext.analysis.dump import changed_lines
+    from hlotext.analysis.diff import changed_lines
     from hlotext.passes.pipeline import describe_passes
 
     if not names:
@@ -297,7 +324,7 @@ def _why(workspace: Workspace, first: str, second: str) -> str:
 
 
 def _stage(workspace: Workspace, device: str, name: str) -> Reply:
-    return Reply(stage_text(workspace.module, device, name, Options()), name)
+    return Reply(stage_text(workspace.module, device, name, workspace.options), name)
 
 
 @_command(":llvm")
@@ -345,10 +372,35 @@ def _time(workspace: Workspace) -> str:
 
 @_command(":profile")
 def _profile(workspace: Workspace) -> str:
-    """Time each kernel."""
-    return str(
-        hlotext.profile(workspace.module, *workspace.arguments(), device=workspace.state.device)
-    )
+    """Time each kernel, layer and line of Python."""
+    from hlotext.analysis.profile import Profile
+
+    state = workspace.state
+    found = Profile(workspace.module, workspace.arguments(), state.device, workspace.options)
+    tables, workspace.profile = str(found), (state, found)
+    return tables
+
+
+@_command(":nans")
+def _nans(workspace: Workspace) -> str:
+    """Find the first NaN that reaches a result."""
+    origin = hlotext.first_nan(workspace.module, *workspace.arguments())
+    return "\n".join([*_made_up(workspace), str(origin or "no NaN reaches a result")])
+
+
+@_command(":view [FILE]")
+def _view(workspace: Workspace, path: str | None = None) -> str:
+    """Open the explorer, or write its page. After :profile it has the times."""
+    from hlotext.analysis.explorer import Explorer
+    from hlotext.analysis.explorer.browser import show_page
+
+    state, profile = workspace.profile or (None, None)
+    profile = profile if state is workspace.state else None
+    explorer = Explorer(workspace.module, workspace.state.device, workspace.options)
+    if profile:
+        explorer.add_profile(profile)
+    explorer.compile(True if profile else None)
+    return show_page(explorer.page(), path and os.path.expanduser(path))
 
 
 @_command(":graph FILE [NAME]")
@@ -388,8 +440,9 @@ def _help(workspace: Workspace, topic: str | None = None) -> Reply | str:
             "there is no opcode or command "
             f"{topic}{suggestion(str(topic), [*ops.BY_OPCODE, *COMMANDS])}"
         )
-    lines = [f"{COMMANDS[name].usage:23}{COMMANDS[name].run.__doc__}" for name in names]
+    lines = [f"{COMMANDS[name].usage:30}{COMMANDS[name].run.__doc__}" for name in names]
     intro = "Type x = f32[2] constant({1, 2}), then y = add(x, x), or paste a module.\n"
+    intro += "An instruction replaces the one of its name. A name alone shows its value.\n"
     return "\n".join([intro] * (topic is None) + lines)
 
 

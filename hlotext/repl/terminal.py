@@ -67,7 +67,8 @@ class _Completer(Completer):
         line = document.current_line_before_cursor.lstrip()
         command, *words = line.split(" ") if line.startswith(":") else [""]
         if words and (
-            command in (":load", ":save") or (command, len(words)) in ((":graph", 1), (":set", 2))
+            command in (":load", ":save", ":inputs", ":view")
+            or (command, len(words)) in ((":graph", 1), (":set", 2))
         ):
             yield from PathCompleter(expanduser=True).get_completions(
                 Document(words[-1]), complete_event
@@ -144,9 +145,9 @@ class Terminal:
             include_default_pygments_style=False,
         )
 
-    def run(self, path: str | None) -> int:
+    def run(self, text: str) -> int:
+        """`text` is entered first."""
         print(f"hlotext {__version__}. Type an instruction, :help or :quit.")
-        text = f":load {path!r}" if path else ""
         while True:
             try:
                 for number, statement in statements(text.splitlines()):

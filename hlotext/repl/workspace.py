@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import zlib
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -13,16 +13,18 @@ from hlotext.backend.registry import check_device
 from hlotext.backend.support import with_devices
 from hlotext.compiler import compile_module
 from hlotext.data.inputs import made_up
-from hlotext.ir import ops, verifier
+from hlotext.ir import verifier
 from hlotext.ir.attributes import Array
-from hlotext.ir.errors import HloError, Source, Span
+from hlotext.ir.errors import HloError, Source
 from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.ir.shapes import Shape
-from hlotext.passes.dce import remove_dead_instructions
-from hlotext.runtime.executable import Executable, Options
+from hlotext.repl import edits
+from hlotext.repl.editor import Editor
+from hlotext.runtime.executable import Executable, Options, Signature
 from hlotext.runtime.memory import require_memory
-from hlotext.syntax.parser import Parser, Scope
-from hlotext.syntax.tree import read_tree
+
+if TYPE_CHECKING:
+    from hlotext.analysis.profile import Profile
 
 
 class State(NamedTuple):
@@ -36,8 +38,10 @@ class State(NamedTuple):
 
 
 class Workspace:
-    def __init__(self) -> None:
-        self.state = State()
+    def __init__(self, options: Options | None = None) -> None:
+        self.state, self.options, self.editor = State(), options or Options(), Editor()
+        self.profile: tuple[State, Profile] | None = None
+        """The last that was measured, and of what."""
         self._earlier: list[State] = []
 
     def snapshot(self) -> tuple[State, list[State]]:
@@ -65,48 +69,39 @@ class Workspace:
         check_device(device)
         self.state = self.state._replace(device=device)
 
-    def load(self, module: Module) -> None:
+    def load(self, module: Module, arguments: Sequence[Array] | None = None) -> None:
         self.change(State(module, device=self.state.device))
+        if arguments is not None:
+            names = [name for name, _ in self.parameters()]
+            arrays = whole_signature(module).flatten(arguments)
+            self.state = self.state._replace(inputs=dict(zip(names, arrays, strict=True)))
 
-    def _computations(self) -> list[Computation]:
-        module = self.state.module
-        return (
-            [*self.state.helpers, *(c for c in module.computations if c is not module.entry)]
-            if module
-            else list(self.state.helpers)
-        )
+    def revise(self, module: Module) -> None:
+        """An input stays for as long as its parameter has the same name and shape."""
+        old = Signature.of(self.state.module).parameters if self.state.module else []
+        kept = {name for name, _ in set(old) & set(Signature.of(module).parameters)}
+        inputs = {name: x for name, x in self.state.inputs.items() if name in kept}
+        self.change(self.state._replace(module=module, helpers=(), inputs=inputs))
 
     def define(self, source: Source) -> list[Computation]:
-        parser = Parser(source, {c.name: c for c in self._computations()})
-        nodes = read_tree(Span(source, 0, len(source.text)), "module").computations
-        defined = [parser.computation(node) for node in nodes]
+        if self.state.module:
+            module, defined = edits.with_computations(self.module, source)
+            self.revise(module)
+            return defined
+        defined = edits.read_computations(source, self.state.helpers)
         verifier.verify(Module("helpers", defined[-1], declared=defined))
-        if module := self.state.module:
-            declared = [c for c in module.declared if c is not module.entry] + defined
-            self.change(self.state._replace(module=dataclasses.replace(module, declared=declared)))
-        else:
-            self.change(self.state._replace(helpers=(*self.state.helpers, *defined)))
+        helpers = {c.name: c for c in (*self.state.helpers, *defined)}
+        self.change(self.state._replace(helpers=tuple(helpers.values())))
         return defined
 
-    def append(self, source: Source) -> Instruction:
-        """Adds an instruction to the entry, as its new root."""
-        old, scope = self.state.module, Scope()
-        scope.instructions = list(old.entry.instructions) if old else []
-        scope.names = {i.name: i for i in scope.instructions}
-        node = read_tree(Span(source, 0, len(source.text)), "lone")
-        root = Parser(source, {c.name: c for c in self._computations()}).instruction(node, scope)
-        if node.target is None:
-            root.name = next(
-                name for n in range(len(scope.names) + 1) if (name := f"_{n}") not in scope.names
-            )
-        entry = Computation(old.entry.name if old else "main", scope.instructions, root)
-        module = dataclasses.replace(
-            old or Module("repl", entry), entry=entry, declared=self._computations()
-        )
-        module.forget_signature()
-        verifier.verify(module)
-        self.change(self.state._replace(module=module, helpers=()))
-        return root
+    def enter(self, source: Source) -> tuple[Computation, Instruction]:
+        typed = edits.Typed(source)
+        if self.state.module is None:
+            self.revise(edits.start_module(typed, self.state.helpers))
+            return self.module.entry, self.module.entry.root
+        module, home, instruction = edits.enter_instruction(self.module, typed)
+        self.revise(module)
+        return home, instruction
 
     def parameters(self) -> list[tuple[str, Shape]]:
         return whole_signature(with_devices(self.module)).parameters
@@ -126,17 +121,4 @@ class Workspace:
         return [name for name, _ in self.parameters() if name not in self.state.inputs]
 
     def compile(self) -> Executable:
-        return compile_module(self.module, self.state.device, Options())
-
-    def value_of(self, instruction: Instruction) -> tuple[list[Array], bool]:
-        """Its arrays, from the interpreter, and whether made-up inputs went into them."""
-        entry = dataclasses.replace(self.module.entry, root=instruction).clone()
-        remove_dead_instructions(entry)
-        run = compile_module(
-            dataclasses.replace(self.module, entry=entry, declared=[]), "interpreter", Options()
-        )
-        read = {entry.root, *(x for i in entry.instructions for x in i.operands)}
-        names = {i.name for i in read if isinstance(i.op, ops.Parameter)}
-        return run.run(self.arguments()), any(
-            name.partition("#")[0] in names for name in self.unset_parameters()
-        )
+        return compile_module(self.module, self.state.device, self.options)

@@ -63,6 +63,8 @@ class Scope:
         self.root: Instruction | None = None
         self.undefined: list[Instruction] | None = None
         """In an excerpt, the operands that it does not define. They become parameters."""
+        self.replaced: str | None = None
+        """A name that may be defined once more, as at the REPL."""
 
     def add(self, instruction: Instruction) -> Instruction:
         self.instructions.append(instruction)
@@ -173,7 +175,7 @@ class Parser:
 
     def _define(self, instruction: Instruction, is_root: bool, scope: Scope) -> None:
         name, span = instruction.name, instruction.span
-        if name in scope.names:
+        if name in scope.names and name != scope.replaced:
             note = (scope.names[name].span, "the first is here")
             raise HloError(f"there is already an instruction named {name}", span, note)
         scope.names[name] = instruction

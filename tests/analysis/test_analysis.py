@@ -1,6 +1,5 @@
 """The tools that explain a module, and those that find a fault in one."""
 
-import base64
 import json
 import re
 from xml.etree import ElementTree
@@ -86,7 +85,6 @@ def test_graph_around_one_instruction():
     assert re.findall(r'label="(\w+)\\n', dot) == ["shifted", "e", "total", "y"]
 
 
-@needs("dot")
 def test_dump_to(tmp_path):
     command("hlorun", "-", "--dump-to=passes", stdin=NAMED, cwd=tmp_path)
     folder = tmp_path / "passes"
@@ -94,9 +92,7 @@ def test_dump_to(tmp_path):
     assert sorted(path.name for path in folder.iterdir()) == names
     assert (folder / "01-fusion.hlo").read_text().startswith("// fusion\n")
     assert hlotext.load(folder / "01-fusion.hlo").entry.root.opcode == "fusion"
-    page = (folder / "index.html").read_text()
-    assert "<b>" not in page
-    assert MARKUP in svg_text(base64.b64decode(re.search(r'"svg": "(.*?)"', page)[1]))
+    assert "<b>" not in (folder / "index.html").read_text()
 
 
 def test_metadata_stays_out_of_generated_code(device):

@@ -191,3 +191,7 @@ def test_users_follow_a_replacement():
     body = "x = f32[2] parameter(0) c = copy(x) n = negate(c) a = abs(c) y = add(n, a)"
     hlotext.optimize(entry(body), [drop_copies])
     assert seen == [["c"], ["n", "a"]]
+
+
+def test_a_callback_on_one_device_is_no_sharding():
+    assert "sharding" not in command("hlorun", MODULES / "error_if.hlo", status=1).stderr

@@ -1,0 +1,156 @@
+"""The explorer: one HTML page about a module, its passes, its kernels and their times."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from hlotext.analysis.explorer.page import page_with
+from hlotext.analysis.explorer.steps import Steps, Table, packed_memory
+from hlotext.analysis.sources import Sources, code_of
+from hlotext.analysis.why import refusals_between_kernels
+from hlotext.api import load
+from hlotext.backend.support import with_devices
+from hlotext.collector import paused_collector
+from hlotext.compiler import compilation_of, optimize, prepare, target_of
+from hlotext.ir import ops
+from hlotext.ir.errors import HloError
+from hlotext.ir.module import Module
+from hlotext.runtime.executable import Options
+
+if TYPE_CHECKING:
+    from hlotext.analysis.profile import Profile
+    from hlotext.readers.dumps import PassDump
+
+MOST_COMPILED = 10_000
+"""Instructions. The passes and the code take about a second for each thousand."""
+_TITLES = {"kernel": "Kernel IR", "schedule": "Schedule", "asm": "Assembly", "cuda": "CUDA C"}
+
+
+class Explorer:
+    """Collects the page's steps. `later` are what XLA's passes made of the module."""
+
+    def __init__(
+        self,
+        module: Module,
+        device: str,
+        options: Options,
+        later: Sequence[PassDump] = (),
+    ) -> None:
+        self._module, self._device, self._options = module, device, options
+        self._sources, self._steps = Sources(module), Steps()
+        self._unfused = module
+        self._is_fusing = False
+        self._kernels: dict[str, dict[str, Any]] = {}
+        self._code = Table[tuple[tuple[str, str], ...]]()
+        self.notes: list[str] = []
+        self._profile: dict[str, Any] | None = None
+        self._opening = 0
+        if later:
+            self._add_xla_passes(later)
+        self._add_whole(self._section, "input", module, self._sources)
+
+    @property
+    def _section(self) -> str:
+        return f"hlotext for {self._device}"
+
+    def _add_xla_passes(self, later: Sequence[PassDump]) -> None:
+        self._steps.add("XLA", "input", self._module, self._sources)
+        for dump in later:
+            try:
+                module = load(dump.path)
+            except HloError as error:
+                self.notes.append(f"{dump.path.name} is left out: {error.message}")
+                continue
+            add = self._add_whole if dump is later[-1] else self._steps.add
+            add("XLA", dump.name, module, Sources(module))
+        self._opening = len(self._steps.steps) - 1
+
+    def _add_whole(self, section: str, name: str, module: Module, sources: Sources) -> None:
+        """With its memory, which would double the page's size if every step had it."""
+        with paused_collector():
+            step = self._steps.add(section, name, module, sources)
+            try:
+                step["memory"] = packed_memory(module)
+            except HloError as error:
+                self.notes.append(f"Memory is not counted: {error.message}")
+
+    def after_pass(self, name: str, module: Module) -> None:
+        """An observer for the pipeline."""
+        self._is_fusing |= name == "fusion"
+        if not self._is_fusing:
+            self._unfused = module.clone()
+        self._steps.add(self._section, name, module, self._sources)
+
+    def compile(self, is_asked: bool | None = None) -> None:
+        """Adds the passes and the kernels. Unasked, only for a module where that is quick."""
+        size = self._steps.steps[-1]["size"]
+        if is_asked is None and size > MOST_COMPILED:
+            self.notes.append("So large a module is compiled only with hlo view --optimize.")
+        elif is_asked is not False:
+            try:
+                self.add_kernels(self._fused())
+            except HloError as error:
+                self.notes.append(f"hlotext does not compile it: {error.message}")
+
+    def _fused(self) -> Module:
+        module = with_devices(self._module)
+        with contextlib.suppress(HloError):  # What cannot run can still be fused.
+            module = prepare(module)
+        return optimize(module, None, self._device, self._options, self.after_pass)
+
+    def add_kernels(self, fused: Module) -> None:
+        """The last step, for the module that the whole pipeline gave."""
+        self._add_whole(self._section, "kernels", fused, self._sources)
+        self._steps.steps[-1]["hasKernels"] = True
+        # Who opens a compiler's output wants to see what that compiler did.
+        if self._profile or not (self._opening or _has_fusions(self._module)):
+            self._opening = len(self._steps.steps) - 1
+        if self._is_fusing:
+            target = target_of(self._device, self._options)
+            for (a, b), reasons in refusals_between_kernels(self._unfused, fused, target).items():
+                self._facts(a).setdefault("apart", []).append((b, reasons))
+                self._facts(b).setdefault("apart", []).append((a, reasons))
+        try:
+            made = compilation_of(fused, self._device, self._options, runs_passes=False)
+            for kernel, texts in made.kernel_texts().items():
+                titled = tuple((_TITLES[stage], text) for stage, text in texts.items())
+                self._facts(kernel.name)["code"] = self._code.number(titled)
+        except HloError as error:
+            self.notes.append(f"There is no generated code: {error.message}")
+
+    def add_profile(self, profile: Profile) -> None:
+        """Before the kernels are added."""
+        from hlotext.analysis.limits import measure_limits
+
+        for k in profile.kernels:
+            figures = {"seconds": k.seconds, "calls": k.calls, "flops": k.flops, "bytes": k.nbytes}
+            self._facts(k.name).update(figures)
+        self._profile = {
+            "seconds": sum(kernel.seconds for kernel in profile.kernels),
+            "limits": measure_limits(self._module, self._device, self._options),
+            "lines": [(x, str(frame), code_of(frame)) for frame, x in profile.lines()],
+            "layers": [(x, name) for name, x in profile.layers()],
+        }
+
+    def _facts(self, kernel: str) -> dict[str, Any]:
+        return self._kernels.setdefault(kernel, {})
+
+    def page(self) -> str:
+        return page_with(
+            {
+                "title": self._module.name,
+                "device": self._device,
+                "notes": self.notes,
+                "opening": self._opening,
+                "kernels": list(self._kernels.items()),
+                "code": list(map(dict, self._code.items())),
+                "profile": self._profile,
+                **self._steps.packed(),
+            }
+        )
+
+
+def _has_fusions(module: Module) -> bool:
+    return any(isinstance(i.op, ops.Fusion) for c in module.computations for i in c.instructions)
