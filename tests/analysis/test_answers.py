@@ -194,4 +194,4 @@ def test_users_follow_a_replacement():
 
 
 def test_a_callback_on_one_device_is_no_sharding():
-    assert "sharding" not in command("hlorun", MODULES / "error_if.hlo", status=1).stderr
+    assert "sharding" not in command("hlorun", MODULES / "error_if.hlo").stderr
