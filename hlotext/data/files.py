@@ -117,11 +117,11 @@ def check_output_name(path: str, count: int) -> None:
         raise HloError(f"cannot write {path}: it is a folder, or its folder does not exist")
 
 
-def save_results(path: str, results: Sequence[Array]) -> None:
+def save_results(path: str, results: Sequence[Array], prefix: str = "out") -> None:
     stored: dict[str, Any] = {}
     for number, array in enumerate(results):
         is_narrow = array.dtype.name in _NARROW
-        key = f"out{number}.{array.dtype.name}" if is_narrow else f"out{number}"
+        key = f"{prefix}{number}.{array.dtype.name}" if is_narrow else f"{prefix}{number}"
         stored[key] = array.view(f"u{array.itemsize}") if is_narrow else array
     with output_file(path) as file:
         if not path.endswith(".npy"):

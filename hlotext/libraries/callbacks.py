@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from hlotext.libraries import HostFunction
 
 _TARGET = re.compile(r"xla_(ffi_|ffi_partitioned_|buffer_)?python_[cg]pu_callback")
-_ALIAS = re.compile(r"\{(\d*)\}: \((\d+),")
 _INDEX = re.compile(r"\bindex *= *(\d{1,9})\b")
 
 
@@ -64,14 +63,13 @@ def _in_place(
     """A buffer_callback gets a context, its operands, and its results to write into."""
     from jax.experimental.buffer_callback import ExecutionStage
 
-    context = types.SimpleNamespace(stage=ExecutionStage.EXECUTE)  # type: ignore[attr-defined]
-    aliases = _ALIAS.findall(op.output_to_operand_aliasing or "")
+    context = types.SimpleNamespace(stage=ExecutionStage.EXECUTE)
 
     def call(arguments: list[Array]) -> list[Array]:
         arguments = [x.copy() for x in arguments]
         results = [np.zeros(x.dims, x.dtype.numpy) for x in data_leaves(instruction.shape)]
-        for result, operand in aliases:
-            results[int(result or 0)] = arguments[int(operand)]
+        for alias in op.output_to_operand_aliasing or ():
+            results[alias.output[0] if alias.output else 0] = arguments[alias.number]
         buffers = [x.view(_Buffer) for x in arguments + results]
         for buffer in buffers[: len(arguments)]:
             buffer.flags.writeable = False

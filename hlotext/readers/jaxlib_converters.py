@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 LENGTH_BYTES = 8
 """The script writes the text's length, the text, and the proto."""
+NAMES = [("jaxlib._jax", "mlir"), ("jaxlib._hlo", "HloPrintOptions")]
+"""What StableHLO needs, for a caller that must know beforehand."""
 _ELIDED = "constant({...})"
 
 

@@ -18,7 +18,7 @@ from hlotext.target import Target
 RAISE = "hlotext_raise"
 """i32 (ptr unused): sets this thread's waiting exception, and gives -1. It needs the lock."""
 RAISE_SOON = "hlotext_raise_soon"
-"""void (): in the main thread, has Python raise it as soon as Python runs again."""
+"""i1 (): whether Python will raise it as soon as it runs again. Only the main thread can ask."""
 FAILURES, RAISE_FAILURE = "hlotext_failures", "hlotext_raise_failure"
 """Imports: the dictionary, and a Python function that takes from it and raises."""
 PYTHON_NAMES = (
@@ -98,8 +98,8 @@ class PythonCallWriter:
         raising = f = self._unit.function(RAISE, parameters(unused="ptr"), "i32")
         self._python(f, "ptr", "PyObject_Vectorcall", self._object(RAISE_FAILURE), NULL, 0, NULL)
         f.give(-1)
-        f = self._unit.function(RAISE_SOON, [], linkage="")
+        f = self._unit.function(RAISE_SOON, [], "i1", "")
         thread = System(self._unit, f, self._target).this_thread()
-        with f.when(f.compare("eq", thread, f.load("i64", Value("ptr", f"@{MAIN_THREAD}")))):
-            self._python(f, "i32", "Py_AddPendingCall", raising.pointer, NULL)
-        f.give()
+        f.give_if(f.compare("ne", thread, f.load("i64", Value("ptr", f"@{MAIN_THREAD}"))), 0)
+        refusal = self._python(f, "i32", "Py_AddPendingCall", raising.pointer, NULL)
+        f.give(f.compare("eq", refusal, 0))

@@ -1,0 +1,79 @@
+"""All the private names of JAX that hlotext uses. jaxlib's converters are those of `readers/`."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hlotext.ir.attributes import Array
+from hlotext.readers import jaxlib_converters
+
+_COMPILER, _COMPILE = "jax._src.compiler", "compile_or_get_cached"
+_PARAMETERS = ("backend", "computation", "host_callbacks", "executable_devices")
+
+
+class Request:
+    """One call of JAX's function that gives an executable for an MLIR module.
+
+    That function also consults JAX's persistent cache, by the module that it is given. So a stub
+    and its original never share an entry.
+    """
+
+    def __init__(self, original: Callable[..., Any], arguments: dict[str, Any]) -> None:
+        self._original, self._arguments = original, arguments
+        backend, self.module, self.callbacks, devices = (arguments[x] for x in _PARAMETERS)
+        self.platform: str = backend.platform
+        self.devices = list(devices)
+
+    def by_xla(self, module: Any) -> Any:
+        return self._original(**self._arguments | {"computation": module})
+
+    def function_by_xla(self, module: Any) -> Callable[[Sequence[Array]], list[Array]]:
+        import jax
+
+        executable, device = self.by_xla(module), self.devices[0]
+
+        def run(arrays: Sequence[Array]) -> list[Array]:
+            with jax.enable_x64(True), jax.transfer_guard("allow"), jax.ensure_compile_time_eval():
+                results = executable.execute_sharded([jax.device_put(x, device) for x in arrays])
+                return [np.asarray(x) for (x,) in results.disassemble_into_single_device_arrays()]
+
+        return run
+
+
+def missing_name() -> str | None:
+    """The first that this version lacks."""
+    for module, name in [(_COMPILER, _COMPILE), *jaxlib_converters.NAMES]:
+        if _find(module, name) is None:
+            return f"{module}.{name}"
+    taken = inspect.signature(_find(_COMPILER, _COMPILE)).parameters
+    return next((f"{_COMPILE}'s parameter {x}" for x in _PARAMETERS if x not in taken), None)
+
+
+def intercept_compiles(compile_: Callable[[Request], Any]) -> None:
+    original = _find(_COMPILER, _COMPILE)
+    signature = inspect.signature(original)
+
+    def intercepted(*args: Any, **kwargs: Any) -> Any:
+        return compile_(Request(original, signature.bind(*args, **kwargs).arguments))
+
+    setattr(importlib.import_module(_COMPILER), _COMPILE, intercepted)
+
+
+def add_platform_alias(name: str, platforms: list[str]) -> bool:
+    """Whether this version has aliases."""
+    aliases = _find("jax._src.xla_bridge", "_alias_to_platforms")
+    if aliases is not None:
+        aliases[name] = platforms
+    return aliases is not None
+
+
+def _find(module: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name, None)
+    except ImportError:
+        return None

@@ -1,0 +1,146 @@
+"""Stubs: functions with a program's signature, whose body is one call of hlotext's handler."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jax.extend.mlir import ir as _ir
+from jax.extend.mlir import passmanager
+
+from hlotext.jax.ffi import TARGET
+
+if TYPE_CHECKING:
+    from hlotext.jax.programs import JaxProgram
+
+ir: Any = _ir
+_TOKEN = "!stablehlo.token"
+_PACKED = re.compile(r"(?<=[x<])(?:[su]?i([24])|[su]i(1)|f([46])E\dM\dFN)>")
+"""XLA packs these element types into bytes, where hlotext gives each element one."""
+_DIMENSION = re.compile(r"\d+x")
+
+
+def name_of(holder: Any) -> str:
+    attributes = holder.operation.attributes
+    return str(ir.StringAttr(attributes["sym_name"]).value) if "sym_name" in attributes else "main"
+
+
+def bytecode(module: Any) -> bytes:
+    file = io.BytesIO()
+    module.operation.write_bytecode(file)
+    return file.getvalue()
+
+
+def _functions(module: Any) -> dict[str, Any]:
+    return {name_of(op): op for op in module.body.operations if op.operation.name == "func.func"}
+
+
+def functions_named(module: Any, part: str) -> list[str]:
+    return [name for name in _functions(module) if part in name]
+
+
+def _copy(module: Any) -> Any:
+    return ir.Module.parse(bytecode(module), module.context)
+
+
+def extracted(module: Any, name: str) -> Any:
+    """A module whose main function is that one."""
+    part = _copy(module)
+    with part.context:
+        functions = _functions(part)
+        functions["main"].operation.erase()
+        functions[name].attributes["sym_name"] = ir.StringAttr.get("main")
+        functions[name].attributes["sym_visibility"] = ir.StringAttr.get("public")
+        part.operation.attributes["sym_name"] = ir.StringAttr.get(name)
+        passmanager.PassManager.parse("builtin.module(symbol-dce)").run(part.operation)
+    return part
+
+
+def stub_module(module: Any, program: JaxProgram) -> Any:
+    with module.context, ir.Location.unknown():
+        stub = _stub(_functions(module)["main"], program)
+        _copy_attributes(module.operation, stub.operation)
+        for op in module.body.operations:
+            if op.operation.name == "sdy.mesh":  # The function's attributes may name it.
+                op.operation.clone(ir.InsertionPoint.at_block_begin(stub.body))
+    return stub
+
+
+def with_stub_functions(module: Any, programs: Mapping[str, JaxProgram]) -> Any:
+    whole = _copy(module)
+    with whole.context, ir.Location.unknown():
+        for name, function in _functions(whole).items():
+            if name in programs:
+                stub = _stub(function, programs[name])
+                stub.body.operations[0].operation.clone(ir.InsertionPoint(function))
+                function.operation.erase()
+    return whole
+
+
+def _copy_attributes(source: Any, target: Any) -> None:
+    for name in source.attributes:
+        target.attributes[name] = source.attributes[name]
+
+
+def _stub(function: Any, program: JaxProgram) -> Any:
+    """A module of one function, which can stand for the given one."""
+    takes, gives = ([str(x) for x in xs] for xs in (function.type.inputs, function.type.results))
+    lines: list[str] = []
+    operands = [_converted(lines, f"%a{n}", _widening(x)) for n, x in enumerate(takes)]
+    call = _call(program, operands, *([_widening(x)[-1] for x in xs] for xs in (takes, gives)))
+    lines.append(f"%r:{len(gives)} = {call}" if gives else call)
+    results = [_converted(lines, f"%r#{n}", _widening(x)[::-1]) for n, x in enumerate(gives)]
+    lines.append(f"return {', '.join(results)} : {', '.join(gives)}" if gives else "return")
+    parameters = ", ".join(f"%a{n}: {x}" for n, x in enumerate(takes))
+    head = f"func.func @main({parameters}) -> ({', '.join(gives)}) {{"
+    stub = ir.Module.parse("\n".join([head, *lines, "}"]))
+    _copy_attributes(function, stub.body.operations[0])
+    return stub
+
+
+def _widening(type_: str) -> list[str]:
+    """The types on the way from XLA's form of a tensor to hlotext's."""
+    found = _PACKED.search(type_)
+    if not found:
+        return [type_]
+    start = type_[: found.start()]
+    return [type_, f"{start}ui{found[found.lastindex or 0]}>", f"{start}ui8>"]
+
+
+def _converted(lines: list[str], value: str, types: Sequence[str]) -> str:
+    for source, target in itertools.pairwise(types):
+        op = "convert" if "ui8>" in source + target else "bitcast_convert"
+        lines.append(f"%v{len(lines)} = stablehlo.{op} {value} : ({source}) -> {target}")
+        value = f"%v{len(lines) - 1}"
+    return value
+
+
+def _call(program: JaxProgram, operands: list[str], takes: list[str], gives: list[str]) -> str:
+    arguments, results = ([n for n, x in enumerate(xs) if x != _TOKEN] for xs in (takes, gives))
+    aliases = ", ".join(
+        "#stablehlo.output_operand_alias<"
+        f"output_tuple_indices = [{results[result] if len(gives) > 1 else ''}], "
+        f"operand_index = {arguments[argument]}, operand_tuple_indices = []>"
+        for result, argument in program.donated.items()
+    )
+    config = ", ".join(f'{name} = "{value}"' for name, value in program.attributes.items())
+    attributes = {
+        "api_version": "4 : i32",
+        "backend_config": f"{{{config}}}",
+        "has_side_effect": str(program.has_effects).lower(),
+        "operand_layouts": _row_major(takes),
+        "result_layouts": _row_major(gives),
+        "output_operand_aliases": f"[{aliases}]",
+    }
+    listed = ", ".join(f"{name} = {value}" for name, value in attributes.items())
+    types = f"({', '.join(takes)}) -> ({', '.join(gives)})"
+    return f"stablehlo.custom_call @{TARGET}({', '.join(operands)}) {{{listed}}} : {types}"
+
+
+def _row_major(types: list[str]) -> str:
+    ranks = [len(_DIMENSION.findall(x)) for x in types]
+    layouts = [f"dense<{list(range(n))[::-1] or ''}> : tensor<{n}xindex>" for n in ranks]
+    return f"[{', '.join(layouts)}]"

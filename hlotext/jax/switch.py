@@ -1,0 +1,123 @@
+"""Decides who compiles each of JAX's programs."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from hlotext.backend.cpu.target import check_runs_here, host_target
+from hlotext.ir.errors import HloError
+from hlotext.jax import evidence, internals, mlir
+from hlotext.jax.internals import Request
+from hlotext.jax.journal import JOURNAL, Entry, is_set
+from hlotext.jax.programs import JaxProgram, Refusal, programs
+
+_MARK = "hlotext__"
+"""In a function's name, which JAX keeps through grad, vmap and an outer jit."""
+
+
+class Switch:
+    def __init__(self) -> None:
+        self.is_on, self._has_fallback = False, True
+        self._is_installed = False
+        self._lock = threading.RLock()
+
+    def turn(self, on: bool, fallback: bool = True) -> None:
+        before = self.is_on, self._has_fallback
+        self.is_on, self._has_fallback = on and self.install(fallback), fallback
+        if before != (self.is_on, fallback):
+            jax.clear_caches()  # type: ignore[no-untyped-call]
+
+    def install(self, fallback: bool = True) -> bool:
+        """Whether hlotext can work under this JAX. If not, JAX is left as it was."""
+        with self._lock:
+            if self._is_installed:
+                return True
+            try:
+                if name := internals.missing_name():
+                    raise HloError(f"JAX {jax.__version__} lacks {name}, which hlotext needs")
+                check_runs_here(host_target())
+                programs()
+            except HloError as error:
+                if not fallback:
+                    raise
+                JOURNAL.warn_once(error.message, f"hlotext stays off: {error.message}")
+                return False
+            internals.intercept_compiles(self._compile)
+            self._is_installed = True
+            return True
+
+    def _compile(self, request: Request) -> Any:
+        name, start = mlir.name_of(request.module), time.perf_counter()
+        is_whole = self.is_on or _MARK in name
+        parts = [] if is_whole else mlir.functions_named(request.module, _MARK)
+        if not is_whole and not parts:
+            return request.by_xla(request.module)
+        try:
+            executable, reason = _with_stubs(request, parts), None
+        except Exception as error:
+            if not self._has_fallback or isinstance(error, Warning):
+                raise
+            reason = _announce(name, error)
+        if reason:
+            executable = request.by_xla(request.module)
+        JOURNAL.entries.append(Entry(name, time.perf_counter() - start, reason))
+        return executable
+
+
+def marked(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def renamed(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    renamed.__name__ = renamed.__qualname__ = _MARK + getattr(function, "__name__", "function")
+    return renamed
+
+
+def _with_stubs(request: Request, parts: list[str]) -> Any:
+    """XLA's executable, with hlotext's code for the named functions or else for the whole."""
+    if not parts:
+        program = _program(request, request.module)
+        return request.by_xla(mlir.stub_module(request.module, program))
+    made = {name: _program(request, mlir.extracted(request.module, name)) for name in parts}
+    return request.by_xla(mlir.with_stub_functions(request.module, made))
+
+
+def _program(request: Request, module: Any) -> JaxProgram:
+    name, code = mlir.name_of(module), mlir.bytecode(module)
+    if folder := os.environ.get("HLOTEXT_DUMP"):
+        evidence.dump(folder, name, code)
+    if request.platform != "cpu":
+        raise Refusal(f"it is for the platform {request.platform}, and not for cpu")
+    if len(request.devices) > 1:
+        raise Refusal("it spans several devices")
+    program = programs().find(name, code, request.callbacks)
+    if is_set("HLOTEXT_CHECK") and program.is_repeatable:
+        program.first_call = evidence.Check(name, code, request.function_by_xla(module))
+    return program
+
+
+def _announce(name: str, error: Exception) -> str:
+    """Warns, unless the reason is an old one. Returns the reason."""
+    if isinstance(error, Refusal):
+        for reason in error.reasons:
+            JOURNAL.warn_once(reason, f"hlotext leaves {name} and its like to XLA: {reason}")
+        return "; ".join(error.reasons)
+    what = error.message if isinstance(error, HloError) else f"{type(error).__name__}: {error}"
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    JOURNAL.warn_once(
+        f"{type(error)} {place.filename} {place.lineno}",
+        f"hlotext failed to compile {name}, so XLA runs it: {what}\n"
+        "For a bug report, run again with HLOTEXT_DUMP=DIR, which saves the module.",
+    )
+    return what
+
+
+SWITCH = Switch()

@@ -1,0 +1,156 @@
+"""What shows only in a process of its own: the variable, versions of JAX, signals and caches."""
+
+import shutil
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import ROOT, command
+
+pytest.importorskip("jax")
+IMPORTS = "import jax, jax.numpy as jnp, numpy as np, hlotext.jax\n"
+
+
+def script(text, **options):
+    return command(sys.executable, "-c", IMPORTS + text, **options)
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """A Python with hlotext from its wheel, and the other packages of this one."""
+    pytest.importorskip("setuptools")
+    folder = tmp_path_factory.mktemp("installed")
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(ROOT / "hlotext", folder / "source/hlotext", ignore=ignore)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder / "source")
+    venv.create(folder / "venv", symlinks=True)
+    (packages,) = folder.glob("venv/lib/*/site-packages")
+    pip = sys.executable, "-m", "pip"
+    command(*pip, "wheel", "--no-deps", "--no-build-isolation", "./source", cwd=folder)
+    command(
+        *pip, "install", "--no-deps", "--no-compile", "--target", packages, *folder.glob("*.whl")
+    )
+    (packages / "others.pth").write_text(sysconfig.get_path("purelib"))
+
+    def python(*words, **variables):
+        env = {"PYTHONPATH": "", **variables}
+        return command(folder / "venv/bin/python", *words, cwd=folder, env=env)
+
+    assert str(packages) in python("-c", "import hlotext; print(hlotext.__file__)").stdout
+    return python
+
+
+def test_flax_trains_with_nothing_but_the_variable(installed):
+    pytest.importorskip("flax")
+    path = Path(__file__).with_name("train_flax.py")
+    run = f"import runpy; runpy.run_path({str(path)!r})"
+    done = installed("-c", f"{run}; {IMPORTS}print(hlotext.jax.report())", JAX_PLATFORMS="hlotext")
+    losses, _, report = done.stdout.partition("program")
+    wanted = np.array(installed(path, JAX_PLATFORMS="cpu").stdout.split(), float)
+    np.testing.assert_allclose(np.array(losses.split(), float), wanted, rtol=1e-4)
+    assert wanted[-1] < wanted[0]
+    assert "jit_step" in report and "XLA" not in report
+
+
+def test_without_the_variable_nothing_is_loaded(installed):
+    text = "import jax, sys; jax.numpy.ones(2); print(*[m for m in sys.modules if 'hlotext' in m])"
+    loaded = installed("-c", text, JAX_PLATFORMS="").stdout.split()
+    assert sorted(loaded) == ["hlotext", "hlotext.jax", "hlotext.jax.plugin"]
+
+
+def test_the_variable_may_list_the_cpu_too(installed):
+    text = "assert jnp.ones(2).device == jax.devices('cpu')[0]; print(hlotext.jax.report())"
+    report = installed("-c", IMPORTS + text, JAX_PLATFORMS="hlotext,cpu").stdout
+    assert "hlotext compiled 0" not in report
+
+
+def test_a_jax_that_lacks_a_name_is_left_as_it_was(installed):
+    text = """
+import jaxlib._hlo, jax._src.compiler as compiler
+before = dict(vars(compiler))
+del jaxlib._hlo.HloPrintOptions
+assert jnp.ones(2).sum() == 2 and vars(compiler) == before
+try:
+    hlotext.jax.enable(fallback=False)
+except hlotext.HloError as error:
+    print(error)"""
+    done = installed("-c", IMPORTS + text, JAX_PLATFORMS="hlotext")
+    assert "lacks jaxlib._hlo.HloPrintOptions" in done.stdout
+    assert "hlotext stays off" in done.stderr
+
+
+def test_several_devices_are_left_to_xla():
+    done = script(
+        """
+hlotext.jax.enable()
+for n in (2, 3):
+    print(jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(np.ones((2, n)))[0, 0])
+print(jax.jit(jnp.negative)(jax.device_put(1.0, jax.devices()[1])).device.id)
+print(hlotext.jax.report())
+hlotext.jax.enable(fallback=False)
+try:
+    jax.pmap(jnp.negative)(np.ones(2))
+except hlotext.HloError as error:
+    print(error)""",
+        env={"JAX_NUM_CPU_DEVICES": "2"},
+    )
+    lines = done.stdout.splitlines()
+    assert lines[:3] == ["2.0", "2.0", "1"]
+    assert done.stderr.count("several devices") == 1
+    assert sum("XLA" in line and "several devices" in line for line in lines) >= 2
+    assert lines[-1].endswith("cannot run this program: it spans several devices")
+
+
+def test_signals_stop_an_endless_loop():
+    text = """
+import signal
+hlotext.jax.enable(fallback=False)
+def time_out(*_):
+    raise TimeoutError
+def calling(x):
+    return jax.pure_callback(lambda x: x, x, x)
+cases = [(time_out, jnp.abs), *[(signal.default_int_handler, f) for f in (jnp.abs, calling)]]
+for handler, body in cases:
+    loop = jax.jit(lambda x: jax.lax.while_loop(lambda x: x > 0, body, x))
+    loop(0.0)
+    signal.signal(signal.SIGALRM, handler)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        loop(1.0)
+    except (KeyboardInterrupt, TimeoutError) as error:
+        print(type(error).__name__)
+    print(loop(-1.0))"""
+    names = ["TimeoutError", "KeyboardInterrupt", "KeyboardInterrupt"]
+    assert script(text).stdout == "".join(f"{name}\n-1.0\n" for name in names)
+
+
+def test_caches_serve_each_compiler_its_own_code(tmp_path):
+    """XLA flushes a subnormal to zero, so the result tells whose code ran."""
+    text = """
+import sys, pickle, pathlib
+from jax.experimental import serialize_executable
+half, x, saved = jax.jit(lambda x: x / 2), np.float32(2e-38), pathlib.Path("saved")
+jax.monitoring.register_event_listener(lambda name, **_: name.endswith("hits") and print("hit"))
+for turn in (hlotext.jax.disable, hlotext.jax.enable):
+    turn()
+    print(bool(np.asarray(half(x))))
+if saved.exists():
+    print(serialize_executable.deserialize_and_load(*pickle.loads(saved.read_bytes()))(x, 2.0))
+else:
+    compiled = jax.jit(jnp.maximum).lower(x, 2.0).compile()
+    saved.write_bytes(pickle.dumps(serialize_executable.serialize(compiled)))"""
+    env = {
+        "HLOTEXT_CACHE_DIR": str(tmp_path / "hlotext"),
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "PYTHONPATH": str(ROOT),
+    }
+    assert script(text, cwd=tmp_path, env=env).stdout.split() == ["False", "True"]
+    entries = sorted((tmp_path / "hlotext").iterdir())
+    again = script(text, cwd=tmp_path, env=env).stdout.split()
+    assert again == ["hit", "False", "hit", "True", "2.0"]
+    assert sorted((tmp_path / "hlotext").iterdir()) == entries
