@@ -188,9 +188,9 @@ class _HandlerWriter:
         with f.when(f.compare("ne", extension, NULL)):
             is_query = f.compare("eq", _at(f, extension, 8, "i32"), _METADATA_EXTENSION)
             with f.when(is_query):
-                version = [24, 0, _VERSION[0] | _VERSION[1] << 32]
-                traits, type_id = 0, f.load("i64", self._type_id)
-                for number, value in enumerate([*version, traits, type_id], 1):
+                version: list[Int] = [24, 0, _VERSION[0] | _VERSION[1] << 32]
+                traits: Int = 0
+                for number, value in enumerate([*version, traits, f.load("i64", self._type_id)], 1):
                     f.field(_at(f, extension, 24), number).set(value)
             f.give_if(is_query, NULL)
         return f
