@@ -87,6 +87,10 @@ def _problem(instruction: Instruction) -> str | None:
         return custom_call_problem(instruction)
     if isinstance(op, ops.Convolution) and op.sparsity_config is not None:
         return "a convolution with a sparsity_config is not supported"
+    if isinstance(op, ops.Convolution) and op.convolution_kind not in (None, "unset", "fprop"):
+        return (
+            f"convolution_kind={op.convolution_kind} has a meaning only inside XLA's GPU compiler"
+        )
     if isinstance(op, NEEDS_HOST_QUEUE):
         return f"{op.opcode} needs a queue to a host program or to another device"
     if isinstance(op, ops.Permute) and op.slice_sizes is not None:

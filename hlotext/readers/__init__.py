@@ -79,14 +79,23 @@ def _named(loaded: Loaded, word: str | None, owner: str) -> Loaded:
 def _read_folder(folder: Path, module: str | None, verify: bool) -> Loaded:
     from hlotext.readers import child, dumps
 
-    first, *others = dumps.earliest_files(folder, module)
+    (first, *others), snapshot = dumps.earliest_files(folder, module)
     loaded = read(first, verify=verify)
+    if snapshot == first:
+        return loaded
     # XLA's text leaves large constants out by default. Its other forms hold them.
-    if others and _lacks_constants(loaded.module) and child.has_jaxlib():
-        whole = read(others[0], verify=verify).module
-        whole.replicas, whole.partitions = loaded.module.device_counts
-        return Loaded(whole)
-    return loaded
+    whole = [*others, *filter(None, [snapshot])]
+    if whole and _lacks_constants(loaded.module) and child.has_jaxlib():
+        counts, loaded = loaded.module.device_counts, read(whole[0], verify=verify)
+        loaded.module.replicas, loaded.module.partitions = counts
+    if snapshot is None:
+        return loaded
+    from hlotext.readers.converted import proto_contents
+
+    name = os.fspath(snapshot)
+    return Loaded(
+        loaded.module, *proto_contents(files.unpacked(files.read_bytes(name), name), name)[1:]
+    )
 
 
 def _lacks_constants(module: Module) -> bool:

@@ -36,8 +36,12 @@ def read_binary(
         return module, None, None
     if not data.startswith(b"\n"):  # Each of XLA's messages starts with its field 1.
         raise HloError(f"{name} is a binary file, and no StableHLO, export, proto or snapshot")
+    proto, arguments, results = proto_contents(data, name)
+    return converted_module(child.convert("proto", proto, name), name, verify), arguments, results
+
+
+def proto_contents(data: bytes, name: str) -> protos.Contents:
     try:
-        proto, arguments, results = protos.contents(data)
+        return protos.contents(data)
     except ValueError as error:
         raise HloError(f"{name} is a damaged or cut-off binary HloProto: {error}") from None
-    return converted_module(child.convert("proto", proto, name), name, verify), arguments, results

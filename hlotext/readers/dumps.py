@@ -20,6 +20,11 @@ _XLA_FILE = re.compile(
     \.(?P<form>txt|hlo\.pb)(?:\.gz)?""",
     re.VERBOSE,
 )
+_SNAPSHOT = re.compile(
+    r"(?:.*\.)?module_(?P<number>[0-9]{1,18})\.(?P<name>.+?)\.(?:hlo_)?snapshot\.[0-9]+\.pb(?:\.gz)?"
+)
+_SNAPSHOTS = 3
+"""Their place: after the optimised module."""
 _OTHER_FILE = re.compile(
     r"(?:(?:module_|jax_ir)(?P<number>[0-9]{1,18})[._])?(?P<name>.+)\.(?:hlo|mlir|mlirbc)(?:\.gz)?"
 )
@@ -33,7 +38,7 @@ class PassDump(NamedTuple):
 
 class _Dump(NamedTuple):
     place: tuple[int, int]
-    """Before, among or after the passes, and XLA's number for the pass."""
+    """Before, among or after the passes, and XLA's number for the pass or a snapshot's time."""
     is_proto: bool
     name: str
     path: Path
@@ -43,17 +48,25 @@ def pass_dumps(folder: str | os.PathLike[str], module: str | None = None) -> lis
     """One module's files in XLA's order, each as text where it is there in both forms."""
     first: dict[tuple[int, int], _Dump] = {}
     for dump in _chosen(Path(folder), module):
-        first.setdefault(dump.place, dump)
+        if dump.place[0] != _SNAPSHOTS:
+            first.setdefault(dump.place, dump)
     return [PassDump(dump.name, dump.path) for dump in first.values()]
 
 
-def earliest_files(folder: Path, module: str | None) -> list[Path]:
+class Files(NamedTuple):
+    forms: list[Path]
     """The module as XLA first saw it, in each form that the folder has. Text comes first."""
+    snapshot: Path | None
+    """Of its first run."""
+
+
+def earliest_files(folder: Path, module: str | None) -> Files:
     dumps = _chosen(folder, module)
     paths = [dump.path for dump in dumps if dump.place == dumps[0].place]
     stem, is_before, _ = paths[0].name.partition(f".{_BEFORE}.")
     stablehlo = folder / stem / "module.mlir"
-    return [*paths, stablehlo] if is_before and stablehlo.is_file() else paths
+    snapshot = next((dump.path for dump in dumps if dump.place[0] == _SNAPSHOTS), None)
+    return Files([*paths, stablehlo] if is_before and stablehlo.is_file() else paths, snapshot)
 
 
 def _chosen(folder: Path, word: str | None) -> list[_Dump]:
@@ -66,7 +79,7 @@ def _chosen(folder: Path, word: str | None) -> list[_Dump]:
     if not modules:
         raise HloError(
             f"{folder} is a folder with no module in it: "
-            "none of XLA's module_*.txt or .hlo.pb files, and no .hlo or .mlir file"
+            "none of XLA's module_*.txt or .pb files, and no .hlo or .mlir file"
         )
     return modules[keys[choose(labels, word, str(folder))]]
 
@@ -77,6 +90,9 @@ def _modules(folder: Path) -> dict[tuple[int, str], list[_Dump]]:
     for path in sorted(path for path in folder.iterdir() if path.is_file()):
         if match := _XLA_FILE.fullmatch(path.name):
             modules[int(match["number"]), match["name"]].append(_xla_dump(match, path))
+        elif match := _SNAPSHOT.fullmatch(path.name):
+            dump = _Dump((_SNAPSHOTS, path.stat().st_mtime_ns), True, "snapshot", path)
+            modules[int(match["number"]), match["name"]].append(dump)
         elif (match := _OTHER_FILE.fullmatch(path.name)) and not path.name.startswith("."):
             key = int(match["number"] or len(others) + 1), match["name"]
             others.setdefault(key, [_Dump((0, 0), False, _BEFORE, path)])

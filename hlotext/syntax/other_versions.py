@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from hlotext.ir import ops
 from hlotext.ir.attributes import SliceRange
 from hlotext.ir.builder import Builder
-from hlotext.ir.errors import HloError, Span
+from hlotext.ir.errors import HloError
 from hlotext.ir.module import Computation, Instruction
 from hlotext.ir.shapes import Shape
 
@@ -30,15 +30,30 @@ ATTRIBUTES = {
 _FIRST_START = {ops.DynamicSlice: 1, ops.DynamicUpdateSlice: 2}
 
 
-def with_order(op: ops.Op, order: str, operands: Sequence[Instruction], at: Span) -> ops.Op:
+def _with_order(op: ops.Op, order: str, operands: Sequence[Instruction]) -> ops.Op:
     """From JAX 0.11 on, order= stands for type=. The printer writes type=, which all read."""
     shape = operands[0].shape if operands else None
     is_float = isinstance(shape, Shape) and shape.dtype.is_float
     if order not in ("TOTAL", "PARTIAL") and (is_float or order != "WEAK"):
-        raise HloError(
-            f"compare with order={order[:40]} is not supported: only TOTAL and PARTIAL", at
-        )
+        raise HloError(f"compare with order={order[:40]} is not supported: only TOTAL and PARTIAL")
     return op.replace(type="TOTALORDER") if is_float and order == "TOTAL" else op
+
+
+def _with_mode(op: ops.Op, mode: str, operands: Sequence[Instruction]) -> ops.Op:
+    """Some versions of 2025 name what channel_id and use_global_device_ids already decide."""
+    assert isinstance(op, ops.ReducingCollective)
+    implied = "cross_replica" if op.channel_id is None else "cross_replica_and_partition"
+    implied = "flattened_id" if op.use_global_device_ids else implied
+    if mode != implied:
+        raise HloError(f"channel_id and use_global_device_ids mean mode={implied}, not {mode[:40]}")
+    return op
+
+
+RESTATED = {
+    "compare": ("order", _with_order),
+    **dict.fromkeys(("all-reduce", "all-reduce-start", "reduce-scatter"), ("mode", _with_mode)),
+}
+"""An attribute that says what others can, and the function that takes it into the op."""
 
 
 def split_start_vectors(computation: Computation) -> None:

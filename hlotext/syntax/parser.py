@@ -274,10 +274,13 @@ class Parser:
         if key in self._ops:
             return self._ops[key]
         at = Span(self.source, head.start, head.start + len(opcode))
-        if opcode == "compare" and (order := [t for t in attributes if t.value[0] == "order"]):
-            rest = [token for token in attributes if token is not order[0]]
-            op = self._read_op(ops.Compare, rest, at)
-            return other_versions.with_order(op, order[0].value[1], operands, at)
+        if opcode in other_versions.RESTATED:
+            name, absorb = other_versions.RESTATED[opcode]
+            if token := next((t for t in attributes if t.value[0] == name), None):
+                op = self._read_op(
+                    ops.BY_OPCODE[opcode], [t for t in attributes if t is not token], at
+                )
+                return self._at(token, absorb, op, token.value[1], operands)
         if opcode in other_versions.COMPARISONS:
             self._by_key(attributes, [], opcode)
             return ops.Compare(other_versions.COMPARISONS[opcode])

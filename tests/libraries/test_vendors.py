@@ -5,6 +5,7 @@ import json
 import math
 
 import ml_dtypes
+import mpmath
 import numpy as np
 import pytest
 from support import assert_same, compile_for, flat, listed, require_device
@@ -200,6 +201,25 @@ def test_tpu_and_neuron_helpers(device):
     for name, function in (("Gelu", gelu), ("GeluApprxTanh", gelu_by_tanh), ("Silu", silu)):
         (y,) = call(device, f"AwsNeuron{name}", "f32[2,3]", [x])
         np.testing.assert_allclose(y, function(x), atol=1e-6)
+
+
+@DEVICES
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_gamma_functions(dtype, device):
+    x = np.array([1, 2, 1 + 1e-6, 2 - 1e-6, 0.5, 1.5, 2.5, 10, 1e-30, -1e-30, 1e30], dtype)
+    x = np.append(x, np.linspace(-30.01, 30, 199, dtype=dtype))
+    poles, inf, nan = np.array([0, -0.0, -4, np.inf, -np.inf, np.nan], dtype), np.inf, np.nan
+    for name, exact, least, at_poles in (
+        ("lgamma", lambda v: mpmath.loggamma(v).real, 0, [inf] * 5 + [nan]),
+        ("digamma", mpmath.digamma, 1, [-inf, inf, nan, inf, nan, nan]),
+    ):
+        both = np.append(x, poles)
+        (y,) = call(device, f"cpu_{name}_ffi", shape_of(both), [both])
+        wanted = np.array([float(exact(float(v))) for v in x])
+        # Sums of terms near 1 to 10 cancel at the zeros of digamma, and at those left of 0.
+        scale = np.maximum(abs(wanted), np.where(x < 0, 1, least))
+        assert (abs(y[: len(x)] - wanted) <= 32 * np.finfo(dtype).eps * scale).all()
+        assert_same(y[len(x) :], np.array(at_poles))
 
 
 def jax_programs(jax):

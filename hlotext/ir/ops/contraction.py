@@ -165,6 +165,8 @@ class Convolution(Op):
     batch_group_count: int = 1
     operand_precision: tuple[Word, ...] = ()
     algorithm: Word | None = None
+    convolution_kind: Word | None = None
+    """XLA's mark for cuDNN. With any but fprop, the op is read and cannot run."""
     sparsity_config: Text | None = None
     """The operands are compressed, and their indices follow. It is read, and cannot run."""
 

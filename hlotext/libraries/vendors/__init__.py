@@ -12,6 +12,7 @@ from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.libraries.vendors import (  # noqa: F401  Each adds its targets to the table.
     cublas,
     cudnn,
+    gamma,
     jax_kernels,
     solvers,
     sorts,
