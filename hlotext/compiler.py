@@ -88,7 +88,7 @@ class Compilation:
         return {instruction: texts[kernel] for instruction, kernel in self.kernels.items()}
 
     def _texts_of(self, kernel: Kernel) -> dict[str, str]:
-        return {"kernel": f"{kernel}\n", "schedule": f"{self.schedules[kernel]}\n"}
+        return {"kernel": str(kernel), "schedule": str(self.schedules[kernel])}
 
 
 def prepare(module: Module) -> Module:

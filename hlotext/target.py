@@ -37,6 +37,8 @@ class Target:
     """On a GPU the most shared memory of one block."""
     fork_cycles: int = 40_000
     """Less work than this is done sooner than other threads would join in."""
+    has_kernel_loops: bool = True
+    """Whether a kernel may hold a sequential loop."""
     strict: bool = False
     """Whether every op rounds its own result: no fused multiply-add, no rescaled sum."""
 
@@ -100,5 +102,6 @@ def gpu_target(
         libraries=frozenset(["cublas", "cublasLt"] + ["cublas-bf16"] * has_tensor_cores),
         threads=multiprocessors,
         warp=32,
+        has_kernel_loops=False,
         shared_bytes=shared_bytes,
     )

@@ -45,10 +45,3 @@ def device(request):
 
     require_device(request.param)
     return request.param
-
-
-@pytest.fixture
-def eager_threads(monkeypatch):
-    """Makes even small kernels split into tasks."""
-    monkeypatch.setattr("hlotext.backend.cpu.emit.workers._PARALLEL_CYCLES", 40)
-    monkeypatch.setattr("hlotext.backend.cpu.emit.workers._TASK_CYCLES", 20)

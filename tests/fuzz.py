@@ -22,7 +22,15 @@ from typing import NamedTuple
 
 import numpy as np
 from random_modules import has_op, random_arguments, random_module
-from support import assert_same, compile_for, flat, low_thresholds, why_unavailable, wide
+from support import (
+    SMALL_CACHES,
+    assert_same,
+    compile_for,
+    flat,
+    low_thresholds,
+    why_unavailable,
+    wide,
+)
 
 import hlotext
 from hlotext.analysis.shrink import shrink
@@ -85,7 +93,8 @@ def failure_of(module, seed, setting):
         wanted = hlotext.compile(module, "interpreter")(*args)
         with low_thresholds(setting.has_low_thresholds):
             options = {"threads": setting.threads, "disable_passes": setting.disabled}
-            run = compile_for(module, setting.device, **options)
+            like = SMALL_CACHES[seed % 3] if setting.has_low_thresholds else None
+            run = compile_for(module, setting.device, like, **options)
         placed = [guarded(x, setting.ends_at_page) for x in args]
         results = [run(*placed), run(*placed)]  # The second finds used scratch memory.
     except Exception as error:

@@ -15,6 +15,8 @@ import pytest
 
 import hlotext
 from hlotext.backend.cpu.target import check_runs_here, find_target
+from hlotext.compiler import compile_module, target_of
+from hlotext.runtime.executable import Options
 from hlotext.target import gpu_target
 
 ROOT = Path(__file__).parent.parent
@@ -22,6 +24,12 @@ GOLDEN = ROOT / "tests" / "golden"
 EXAMPLES = sorted((ROOT / "examples").glob("*.hlo"))
 ENVIRONMENT_PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 COMPILED = ["cpu", "x86-64-v3", "x86-64", "gpu-sim", "gpu"]
+EAGER = {"fork_cycles": 40}
+"""A processor on which even small kernels split into tasks."""
+SMALL_CACHES = [
+    EAGER | {"l1_bytes": l1, "l2_bytes": 8 << 10, "l3_bytes": 16 << 10} for l1 in (512, 2048, 6144)
+]
+"""Processors on which small modules have many tiles, panels and blocks, with edges."""
 REDUCERS = "".join(
     f"{name}_{t} {{ a = {t}[] parameter(0) b = {t}[] parameter(1) ROOT c = {op}(a, b) }}\n"
     for name, op in (("add", "add"), ("max", "maximum"), ("sub", "subtract"))
@@ -55,11 +63,18 @@ def needs(program):
     )
 
 
-def compile_for(module, device, **options):
-    """An x86 level names the cpu device with that target. The simulator always checks."""
+def compile_for(module, device, like=None, **options):
+    """An x86 level names the cpu device with that target. The simulator always checks.
+
+    `like` changes fields of a processor's target, as EAGER and SMALL_CACHES do.
+    """
     if device.startswith("x86"):
-        return hlotext.compile(module, cpu=device, **options)
-    return hlotext.compile(module, device, check_kernels=device == "gpu-sim", **options)
+        device, options = "cpu", options | {"cpu": device}
+    if not like or device != "cpu":
+        return hlotext.compile(module, device, check_kernels=device == "gpu-sim", **options)
+    chosen = Options(**options)
+    target = dataclasses.replace(target_of(device, chosen), **like)
+    return compile_module(module, device, dataclasses.replace(chosen, target=target))
 
 
 def golden_target(path):
@@ -142,22 +157,7 @@ def command(*words, stdin=None, cwd=ROOT, status=0, env=None):
 
 
 LOW_THRESHOLDS = {
-    "backend.cpu.emit.fourier": {"_BLOCK_BYTES": 512},
-    "backend.cpu.emit.kernels": {"_BLOCK_BYTES": 512, "_PRODUCT_BLOCK_BYTES": 512},
-    "backend.cpu.emit.matmul": {"_LEAST_PRODUCTS": 1},
-    "backend.cpu.schedule.tiling": {
-        "_PANEL_BYTES": 4096,
-        "_PATCH_BYTES": 1024,
-        "_TILE_ROWS": 20,
-        "_DEEP_TILE_ROWS": 64,
-        "_STRIDED_DEPTH": 16,
-        "_SHORT_DEPTH": 20,
-        "_FEW_ROWS": 6,
-    },
-    "backend.cpu.emit.program": {"_STEPS_PER_FUNCTION": 5, "_LARGEST_PLAIN_COPY": 64},
-    "backend.cpu.schedule.loops": {"_WORTH_WIDENING": 1, "_LIGHT_WORK": 3},
-    "backend.cpu.emit.workers": {"_PARALLEL_CYCLES": 40, "_TASK_CYCLES": 20},
-    "backend.cpu.emit.sorts": {"_LEAST_RADIX_LENGTH": 3},
+    "backend.cpu.emit.program": {"_STEPS_PER_FUNCTION": 5},
     "backend.gpu.nests": {"_LEAST_STEPS": 1, "MULTIPROCESSORS": 3},
     "backend.gpu.rows": {"MULTIPROCESSORS": 2},
     "backend.gpu.streams": {"_WINDOW": 5},
@@ -166,7 +166,10 @@ LOW_THRESHOLDS = {
     "passes.expand.dilation": {"_LEAST_PRODUCTS": 1},
     "passes.fusion.anchors": {"MAX_KERNEL_SIZE": 12, "_MANY_UPDATES": 2},
     "passes.fusion.roles": {"_LIBRARY_DOT_SIZE": 1},
-    "passes.fusion.rows": {"_MIN_ROWS": 2, "_MIN_PRODUCT_ROWS": 4, "_WORTH_SHARING": 1},
+    "passes.fusion.rows": {"_MIN_ROWS": 2, "MIN_PRODUCT_ROWS": 4, "_WORTH_SHARING": 1},
+    "passes.fusion.row_locality": {"MIN_PRODUCT_ROWS": 4},
+    "passes.fusion.loops": {"_MIN_ROWS": 2},
+    "kernel.reductions": {"_LEAST_SPLIT_POINTS": 5},
 }
 
 

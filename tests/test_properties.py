@@ -9,7 +9,9 @@ from hypothesis import given, strategies
 from random_modules import random_arguments, random_module
 from support import (
     COMPILED,
+    EAGER,
     EXAMPLES,
+    SMALL_CACHES,
     assert_same,
     command,
     compile_for,
@@ -51,12 +53,13 @@ def test_optimised_equals_unoptimised(target, seed):
 
 @pytest.mark.parametrize("name", COMPILED)
 @given(seed=seeds)
-def test_device_equals_interpreter(name, eager_threads, seed):
+def test_device_equals_interpreter(name, seed):
     require_device(name)
     module, args, wanted = case(seed)
     disabled = [[], [], [], ["fusion"], ["algsimp", "row-fusion", "sort-keys"]][seed % 5]
     with low_thresholds(seed % 2):
-        run = compile_for(module, name, threads=1 + seed % 3, disable_passes=disabled)
+        like = SMALL_CACHES[seed % 7 % 3] if seed % 2 else EAGER
+        run = compile_for(module, name, like, threads=1 + seed % 3, disable_passes=disabled)
     copies = [x.copy() for x in args]
     for _ in range(2):
         assert_same(run(*args), wanted)

@@ -12,8 +12,8 @@ from hlotext.interpreter.machine import Interpreter, Value, arrays_of
 from hlotext.ir import ops
 from hlotext.ir.attributes import Array
 from hlotext.ir.module import Instruction, Module
-from hlotext.kernel.lower import body_of
 from hlotext.passes.fusion import roles
+from hlotext.passes.fusion.roles import body_of
 from hlotext.passes.pipeline import Pipeline
 from hlotext.runtime.executable import Options
 

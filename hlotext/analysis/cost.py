@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from hlotext.analysis import work
 from hlotext.analysis.liveness import Liveness
 from hlotext.analysis.sources import Sources
 from hlotext.data.display import format_count, format_table
 from hlotext.ir import ops
 from hlotext.ir.module import Instruction, Module
+from hlotext.passes import cost as model
 from hlotext.runtime.memory import format_bytes
 
 Cost = dict[str, Any]
@@ -23,9 +23,9 @@ def cost(module: Module, top: int = 10) -> Cost:
     """The figures that `hlo cost --json` prints. Nothing is run."""
     lines, rows, unknown = Sources(module), [], 0
     for i, runs in _runs(module):
-        unknown += isinstance(i.op, ops.While) and work.rounds_of(i) is None
-        if not isinstance(i.op, (*work.VIEWS, *work.CALLERS)):
-            rows.append((i, runs, runs * work.flops(i), runs * work.bytes_moved(i)))
+        unknown += isinstance(i.op, ops.While) and model.rounds_of(i) is None
+        if not isinstance(i.op, (*model.VIEWS, *model.CALLERS)):
+            rows.append((i, runs, runs * model.flops(i), runs * model.bytes_moved(i)))
     live = Counter[Instruction]()
     for buffer in Liveness(module).at_peak():
         live[buffer.maker] += buffer.nbytes
@@ -39,7 +39,7 @@ def cost(module: Module, top: int = 10) -> Cost:
             "source": lines.any_line(i),
         }
 
-    sent = [(i, runs, runs * work.bytes_sent(i)) for i, runs, _, _ in rows if work.bytes_sent(i)]
+    sent = [(i, runs, runs * model.bytes_sent(i)) for i, runs, _, _ in rows if model.bytes_sent(i)]
     heaviest = sorted(rows, key=lambda row: -max(row[2], _FLOPS_PER_BYTE * row[3]))[:top]
     return {
         "kernels": len(rows),
@@ -63,8 +63,8 @@ def _runs(module: Module) -> Iterator[tuple[Instruction, int]]:
     for computation in reversed(module.computations):
         for i in computation.instructions if computation in runs else ():
             yield i, runs[computation]
-            if isinstance(i.op, work.CALLERS):
-                rounds = work.rounds_of(i) if isinstance(i.op, ops.While) else None
+            if isinstance(i.op, model.CALLERS):
+                rounds = model.rounds_of(i) if isinstance(i.op, ops.While) else None
                 for callee in i.op.callees:
                     runs[callee] = runs.get(callee, 0) + runs[computation] * (
                         1 if rounds is None else rounds

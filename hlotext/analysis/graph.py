@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 
 from hlotext.analysis.cost import shortened
 from hlotext.analysis.sources import Sources, find_instruction
-from hlotext.analysis.work import CALLERS
 from hlotext.atomic import write_text
 from hlotext.data.display import printable
 from hlotext.ir import ops
@@ -16,6 +15,7 @@ from hlotext.ir.errors import HloError
 from hlotext.ir.literal_text import element_texts
 from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.ir.ops.base import Trait
+from hlotext.passes.cost import CALLERS
 from hlotext.passes.fusion import roles
 from hlotext.passes.queries import constant_array
 

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hlotext.analysis import work
 from hlotext.ir import ops
 from hlotext.ir.aliases import array_aliases
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.ir.shapes import AnyShape, Shape, TupleShape, data_leaves
+from hlotext.passes import cost
 from hlotext.passes.fusion import roles
 from hlotext.runtime.executable import nest
 
@@ -125,7 +125,7 @@ class Liveness:
                 assert isinstance(i.shape, TupleShape)
                 context = [self._new(owner, i, shape) for shape in i.shape.elements[2:]]
                 return operands, self._walk(op.callees[0], operands), *context
-        if isinstance(op, work.VIEWS):
+        if isinstance(op, cost.VIEWS):
             return operands[0][1] if isinstance(op, _DONE) else operands[0]
         result = self._new(
             owner, i, i.shape, [None if n is None else operands[n] for n in _updated(i)]
@@ -194,7 +194,7 @@ def _viewed(x: Instruction) -> Instruction:
 def _check_size(module: Module) -> None:
     sizes: dict[Computation, int] = {}
     for c in module.computations:
-        calls = (i.op for i in c.instructions if isinstance(i.op, work.CALLERS))
+        calls = (i.op for i in c.instructions if isinstance(i.op, cost.CALLERS))
         sizes[c] = len(c.instructions) + sum(sizes[x] for op in calls for x in op.callees)
     if sizes[module.entry] > MAX_STEPS:
         size = f"{sizes[module.entry]:,} instructions, but the limit is {MAX_STEPS:,}"

@@ -9,7 +9,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from hlotext.analysis import work
 from hlotext.analysis.bench import SIMULATED
 from hlotext.analysis.cost import shortened
 from hlotext.analysis.sources import Sources, code_of
@@ -22,6 +21,7 @@ from hlotext.ir.attributes import Array
 from hlotext.ir.metadata import Frame
 from hlotext.ir.module import Instruction, Module
 from hlotext.ir.ops.rules import counted
+from hlotext.passes import cost
 from hlotext.runtime.executable import Executable, Options
 from hlotext.runtime.memory import format_bytes
 from hlotext.runtime.timing import Event
@@ -153,7 +153,7 @@ def _kernel_time(
     name: str, i: Instruction | None, copied_bytes: int, calls: float, seconds: float
 ) -> KernelTime:
     once = (
-        (work.flops(i), work.bytes_moved(i), work.bytes_sent(i)) if i else (0, 2 * copied_bytes, 0)
+        (cost.flops(i), cost.bytes_moved(i), cost.bytes_sent(i)) if i else (0, 2 * copied_bytes, 0)
     )
     return KernelTime(name, i, calls, seconds, *(calls * x for x in once))
 
@@ -162,14 +162,14 @@ def _shares(kernel: Instruction, key: Callable[[Instruction], Key]) -> Counter[K
     """A kernel's time cannot be measured in parts, so it is divided as its arithmetic is."""
     shares = Counter[Key]()
     for i, runs in _parts([kernel], 1):
-        shares[key(i)] += runs * work.flops(i)
+        shares[key(i)] += runs * cost.flops(i)
     return +shares or Counter([key(kernel)])
 
 
 def _parts(instructions: Iterable[Instruction], runs: int) -> Iterator[tuple[Instruction, int]]:
     for i in instructions:
-        if isinstance(i.op, (ops.Fusion, *work.CALLERS)):
-            rounds = (work.rounds_of(i) or 1) if isinstance(i.op, ops.While) else 1
+        if isinstance(i.op, (ops.Fusion, *cost.CALLERS)):
+            rounds = (cost.rounds_of(i) or 1) if isinstance(i.op, ops.While) else 1
             for callee in i.op.callees:
                 yield from _parts(callee.instructions, runs * rounds)
         else:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
-from hlotext.analysis.work import CALLERS
 from hlotext.ir import ops, verifier
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import NO_ANNOTATIONS, Computation, Instruction, Module
 from hlotext.ir.shapes import Shape
 from hlotext.passes.call_inliner import inline_calls
+from hlotext.passes.cost import CALLERS
 from hlotext.passes.dce import eliminate_dead_code
 from hlotext.passes.loops.simplify import simplify_loops
 from hlotext.passes.queries import ALL_OPS

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlotext.analysis.work import CALLERS
 from hlotext.backend.support import check_runnable
 from hlotext.interpreter.machine import Interpreter, Value, arrays_of
 from hlotext.ir import ops
 from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError
 from hlotext.ir.module import Computation, Instruction, Module
+from hlotext.passes.cost import CALLERS
 from hlotext.runtime.executable import Options, Signature, nest
 
 ENTERING = (*CALLERS, ops.Fusion)

@@ -6,12 +6,12 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hlotext.analysis import work
 from hlotext.analysis.sources import find_instruction
 from hlotext.compiler import target_of
 from hlotext.ir import ops
 from hlotext.ir.errors import Source, Span
 from hlotext.ir.module import Computation, Instruction, Module
+from hlotext.passes import cost
 from hlotext.passes.fusion import roles
 from hlotext.passes.fusion.graph import Graph
 from hlotext.passes.fusion.nests import NestFusion
@@ -152,13 +152,13 @@ def refusals_between_kernels(
 
 def _reads(kernel: Instruction) -> Iterator[tuple[Instruction, str, str]]:
     """Each kernel that it reads, with the instructions on both sides that the value passes."""
-    if isinstance(kernel.op, work.VIEWS):
+    if isinstance(kernel.op, cost.VIEWS):
         return
     for operand, reader in _readers(kernel):
         source = operand
         while isinstance(source.op, ops.GetTupleElement | ops.Reshape | ops.Bitcast):
             source = source.operands[0]
-        if not isinstance(source.op, work.VIEWS):
+        if not isinstance(source.op, cost.VIEWS):
             yield source, _maker(operand).name, reader.name
 
 

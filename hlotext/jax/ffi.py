@@ -154,9 +154,9 @@ class _HandlerWriter:
             found = exchange_if(f, self._released, expected, state)
             only_while(f.compare("ne", found, expected))
             following.set(found)
-        f.give()
+        f.ret()
         f = self._unit.function("take_released", [], "ptr", "")
-        f.give(atomic(f, "xchg", self._released, NULL))
+        f.ret(atomic(f, "xchg", self._released, NULL))
 
     def _python(self, f: Function, function: str, argument: Value) -> Value:
         callee = self._unit.data(function, "external global i8")
@@ -178,8 +178,8 @@ class _HandlerWriter:
             message.set(self._message("interrupted", "the call was interrupted"))
             # With an error, JAX would raise that in place of the KeyboardInterrupt. Without one,
             # Python raises as the call returns, before anything can take the unfinished results.
-            f.give_if(self._unit.call_external(f, "i1", python_calls.RAISE_SOON), NULL)
-        f.give(_call_api(f, frame, _Api.CREATE_ERROR, message.get(), _INTERNAL_ERROR)[0])
+            f.return_if(self._unit.call_external(f, "i1", python_calls.RAISE_SOON), NULL)
+        f.ret(_call_api(f, frame, _Api.CREATE_ERROR, message.get(), _INTERNAL_ERROR)[0])
 
     def _handler(self, name: str) -> Function:
         """XLA asks the handler of any stage which version it speaks, and the type of its state."""
@@ -192,12 +192,12 @@ class _HandlerWriter:
                 traits: Int = 0
                 for number, value in enumerate([*version, traits, f.load("i64", self._type_id)], 1):
                     f.field(_at(f, extension, 24), number).set(value)
-            f.give_if(is_query, NULL)
+            f.return_if(is_query, NULL)
         return f
 
     def _fail_unless_ok(self, f: Function, status: Value) -> None:
         with f.when(has_failed := f.compare("ne", status, Status.OK)):
-            f.give_if(has_failed, f.call("ptr", "failure", f.parameters[0], status))
+            f.return_if(has_failed, f.call("ptr", "failure", f.parameters[0], status))
 
     def _on_state(self, f: Function, function: _Api, state: Value) -> tuple[Value, Value]:
         frame, stage_of_instantiate = f.parameters[0], 0
@@ -209,12 +209,12 @@ class _HandlerWriter:
         pair = f.stack("[2 x ptr]", "pair", 8)
         f.store(f.parameters[0], pair)
         self._fail_unless_ok(f, self._python(f, "python_instantiate", pair))
-        f.give(self._on_state(f, _Api.SET_STATE, f.field(pair, 1, "ptr").get())[0])
+        f.ret(self._on_state(f, _Api.SET_STATE, f.field(pair, 1, "ptr").get())[0])
 
     def _write_execute(self) -> None:
         f = self._handler("execute")
         error, last_field = self._on_state(f, _Api.GET_STATE, NULL)
-        f.give_if(f.compare("ne", error, NULL), error)
+        f.return_if(f.compare("ne", error, NULL), error)
         state = f.load("ptr", last_field)
         table = self._gather_buffers(f, f.field(state, _Field.SIZES, "ptr").get())
         first_call = f.field(state, _Field.FIRST_CALL, "ptr")
@@ -223,10 +223,10 @@ class _HandlerWriter:
             with f.when(is_taken := f.compare("ne", function, NULL)):
                 status = self._unit.call_external(f, "i32", CALL_PYTHON, function, table)
                 self._fail_unless_ok(f, status)
-            f.give_if(is_taken, NULL)
+            f.return_if(is_taken, NULL)
         program = f.field(state, _Field.PROGRAM, "ptr").get()
         self._fail_unless_ok(f, self._unit.call_external(f, "i32", caller.RUN, program, table))
-        f.give(NULL)
+        f.ret(NULL)
 
     def _gather_buffers(self, f: Function, sizes: Value) -> Value:
         """The table for `hlotext_run`, which has no tokens."""

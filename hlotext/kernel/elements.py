@@ -29,6 +29,7 @@ from hlotext.kernel.index import ZERO, Dynamic, Index, Position, fixed
 from hlotext.kernel.program import Buffer
 from hlotext.kernel.values import Value
 from hlotext.passes.queries import is_elementwise, other_axes
+from hlotext.target import Target
 
 Request = tuple[Instruction, Position, Expr]
 """An element. Where the guard is false the position may be out of range: the value is unused."""
@@ -37,8 +38,8 @@ Steps = Generator[Request, Value, Value]
 
 
 class Elements:
-    def __init__(self, buffers: dict[Instruction, Buffer]) -> None:
-        self._buffers = buffers
+    def __init__(self, buffers: dict[Instruction, Buffer], target: Target) -> None:
+        self._buffers, self.target = buffers, target
         self.fixed: dict[Instruction, Value] = {}
         """The results of the nest's reductions, which users read only at the nest's own index."""
         self._known: dict[Request, Value] = {}
@@ -62,6 +63,25 @@ class Elements:
                 self._known[stack.pop()[0]] = value = done.value
                 request = None
 
+    def apply(self, computation: Computation, arguments: Sequence[Value]) -> list[Value]:
+        """The results of a computation that `can_vectorise` accepts."""
+        known: dict[Instruction, list[Value]] = {}
+        for i in computation.instructions:
+            operands = [value for x in i.operands for value in known[x]]
+            if isinstance(i.op, ops.Parameter):
+                operands = [arguments[i.op.number]]
+            elif isinstance(i.op, ops.Constant):
+                operands = [values.constant(i.op.literal.array.reshape(()), i.dtype)]
+            elif isinstance(i.op, ops.GetTupleElement):
+                whole = i.operands[0].shape
+                assert isinstance(whole, TupleShape)
+                before = sum(len(x.leaves()) for x in whole.elements[: i.op.index])
+                operands = operands[before : before + len(i.shape.leaves())]
+            elif is_elementwise(i):
+                operands = [lower_elementwise(i, operands, self.target)]
+            known[i] = operands
+        return known[computation.root]
+
     def _compute(self, i: Instruction, at: Position, guard: Expr) -> Steps:
         if i in self.fixed:
             return self.fixed[i]
@@ -72,7 +92,7 @@ class Elements:
             operands = []
             for x in i.operands:
                 operands.append((yield x, at if x.dims else (), guard))
-            return lower_elementwise(i, operands)
+            return lower_elementwise(i, operands, self.target)
         match op:
             case ops.Constant():
                 return values.constant(op.literal.array.reshape(()), i.dtype)
@@ -88,7 +108,7 @@ class Elements:
             case ops.Gather():
                 return (yield from _gather(i, op, at, guard))
             case ops.Reduce():
-                return (yield from _short_reduce(i, op, at, guard))
+                return (yield from _short_reduce(self, i, op, at, guard))
         return (yield i.operands[0], _moved(i, at), guard)
 
 
@@ -205,21 +225,23 @@ def _gather(i: Instruction, op: ops.Gather, at: Position, guard: Expr) -> Steps:
     return (yield x, tuple(source), guard)
 
 
-def _short_reduce(i: Instruction, op: ops.Reduce, at: Position, guard: Expr) -> Steps:
+def _short_reduce(
+    source: Elements, i: Instruction, op: ops.Reduce, at: Position, guard: Expr
+) -> Steps:
     x, axes = i.operands[0], sorted(op.dimensions)
     elements = [(yield i.operands[1], (), TRUE)]
     for offsets in itertools.product(*(range(x.dims[axis]) for axis in axes)):
-        source = list(at)
+        place = list(at)
         for axis, offset in zip(axes, offsets, strict=True):
-            source.insert(axis, fixed(offset))
-        elements.append((yield x, tuple(source), guard))
+            place.insert(axis, fixed(offset))
+        elements.append((yield x, tuple(place), guard))
     total = elements[0]
     if kind := reduction_kind(op.to_apply, i.dtype):
         for element in elements[1:]:
             total = binary(kind, values.number(total), values.number(element))
         return values.from_registers([values.number(total)], i.dtype)
     for element in elements[1:]:
-        (total,) = apply_scalar(op.to_apply, [total, element])
+        (total,) = source.apply(op.to_apply, [total, element])
     return total
 
 
@@ -230,26 +252,8 @@ _PRED_KINDS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"
 def reduction_kind(reducer: Computation, dtype: DType) -> str | None:
     """The one machine op that does a reducer's work on values in their register type."""
     op = simple_reducer(reducer)
-    if op is None or dtype.is_complex:
-        return None
+    return None if op is None or dtype.is_complex else machine_op(op, dtype)
+
+
+def machine_op(op: ops.Op, dtype: DType) -> str:
     return (_PRED_KINDS if dtype.is_pred else _KINDS).get(op.opcode, op.opcode)
-
-
-def apply_scalar(computation: Computation, arguments: Sequence[Value]) -> list[Value]:
-    """The results of a computation that `can_vectorise` accepts."""
-    known: dict[Instruction, list[Value]] = {}
-    for i in computation.instructions:
-        operands = [value for x in i.operands for value in known[x]]
-        if isinstance(i.op, ops.Parameter):
-            operands = [arguments[i.op.number]]
-        elif isinstance(i.op, ops.Constant):
-            operands = [values.constant(i.op.literal.array.reshape(()), i.dtype)]
-        elif isinstance(i.op, ops.GetTupleElement):
-            whole = i.operands[0].shape
-            assert isinstance(whole, TupleShape)
-            before = sum(len(x.leaves()) for x in whole.elements[: i.op.index])
-            operands = operands[before : before + len(i.shape.leaves())]
-        elif is_elementwise(i):
-            operands = [lower_elementwise(i, operands)]
-        known[i] = operands
-    return known[computation.root]

@@ -27,9 +27,7 @@ from hlotext.kernel.values import Complex, Narrow, Value, number
 from hlotext.target import Target
 
 
-def lower_elementwise(
-    instruction: Instruction, operands: Sequence[Value], target: Target | None = None
-) -> Value:
+def lower_elementwise(instruction: Instruction, operands: Sequence[Value], target: Target) -> Value:
     op, dtype, source = instruction.op, instruction.dtype, instruction.operands[-1].dtype
     match op:
         case ops.Convert():
@@ -45,9 +43,7 @@ def lower_elementwise(
             return values.from_storage(
                 [x.bitcast(values.storage_type(dtype)) for x in stored], dtype
             )
-        case ops.Add() | ops.Subtract() if dtype in (dtypes.F32, dtypes.F64) and not (
-            target and target.strict
-        ):
+        case ops.Add() | ops.Subtract() if dtype in (dtypes.F32, dtypes.F64) and not target.strict:
             return _contracted(op, number(operands[0]), number(operands[1]))
         case ops.Complex():
             return Complex(number(operands[0]), number(operands[1]))

@@ -332,6 +332,12 @@ class Substitution:
     def index(self, index: Index) -> Index:
         return index.substitute(self.axes, self)
 
+    def buffer(self, buffer: Buffer) -> Buffer:
+        return self._buffers.get(buffer, buffer)
+
+    def place(self, buffer: Buffer, index: Index) -> tuple[Buffer, Index]:
+        return self.buffer(buffer), self.index(index)
+
     def _rebuild(self, node: Expr, args: Sequence[Expr]) -> Expr:
         is_moved = isinstance(node, Load) and node.buffer in self._buffers
         if (
@@ -342,7 +348,7 @@ class Substitution:
             return node
         if isinstance(node, Load):
             guard = None if node.guard is None else self.done[node.guard]
-            return Load(self._buffers.get(node.buffer, node.buffer), self.index(node.index), guard)
+            return Load(*self.place(node.buffer, node.index), guard)
         if isinstance(node, IndexValue):
             return value_of(self.index(node.index)).to(node.dtype)
         assert isinstance(node, Apply)

@@ -7,20 +7,50 @@ plain arithmetic on vectors of lines. Each nest reads one of two such buffers an
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from hlotext.ir import ops
 from hlotext.ir.attributes import Array
-from hlotext.ir.dtypes import DType
+from hlotext.ir.module import Instruction
 from hlotext.kernel.complex_math import add, multiply, over_i, subtract, times_i
 from hlotext.kernel.expr import Const, Expr, Load, fma
 from hlotext.kernel.index import Axis, Index, fixed
-from hlotext.kernel.program import Buffer, Nest, Role, Store
+from hlotext.kernel.program import Buffer, Fourier, Kernel, Nest, Role, Store
 from hlotext.kernel.values import Complex
 
 _RADICES = (4, 2, 3, 5, 7, 11, 13, 17)
 """Radix 8 would spill registers. The code of an odd butterfly grows with its radix squared."""
+_LONGEST = 1 << 16
+"""The roots of unity are constants in the code, and a line should stay in the cache."""
+
+
+def is_generated_transform(instruction: Instruction) -> bool:
+    op = instruction.op
+    return (
+        isinstance(op, ops.Fft)
+        and instruction.array.size > 0
+        and all(n <= _LONGEST and radices_of(n) is not None for n in op.fft_length)
+    )
+
+
+def lower_fft(fft: Instruction, op: ops.Fft, kernel: Kernel) -> None:
+    """A stage for each axis."""
+    (source,), (result,), kind = kernel.inputs, kernel.outputs, op.fft_type
+    dims = fft.operands[0].dims if kind == "IRFFT" else fft.dims
+    # Only the last axis can be real. It comes first on the way there, and last on the way back.
+    axes, between = range(-len(op.fft_length), 0)[:: 1 if kind == "IRFFT" else -1], result
+    if kind == "IRFFT" and len(axes) > 1:  # A real result has no room for the spectrum.
+        between = Buffer("spectrum", source.dtype, source.size, Role.LOCAL)
+        kernel.locals.append(between)
+    buffers = [source, *[between] * (len(axes) - 1), result]
+    sign, is_real = 1 if kind.startswith("I") else -1, kind.endswith("RFFT")
+    for axis, pair in zip(axes, itertools.pairwise(buffers), strict=True):
+        sizes = math.prod(dims[:axis]), op.fft_length[axis], math.prod(dims[axis:][1:])
+        kernel.stages.append(Fourier(*pair, *sizes, sign, is_real and axis == -1))
 
 
 def radices_of(length: int) -> list[int] | None:
@@ -86,7 +116,8 @@ class BlockTransform:
     A real line of even length lies there as half as many complex numbers, at half the work.
     """
 
-    def __init__(self, length: int, sign: int, is_real: bool, dtype: DType, lines: int) -> None:
+    def __init__(self, stage: Fourier, lines: int) -> None:
+        length, sign, is_real, dtype = stage.length, stage.sign, stage.is_real, stage.source.dtype
         self.length, self.sign, self._lane = length, sign, Axis("line", lines)
         self.is_halved = is_real and length % 2 == 0
         size = 2 * work_elements(length, is_real) * lines
@@ -155,3 +186,51 @@ class BlockTransform:
             self._change(
                 [k], {k.index * -1 + (self.length - 1): _conjugate(self._get(k.index + 1))}
             )
+
+
+class BlockCopies:
+    """Nests that bring a block of lines into work memory, and take their transforms out."""
+
+    def __init__(self, stage: Fourier, block: BlockTransform, lines: int) -> None:
+        self._inner, self._block, self._lines = stage.inner, block, lines
+        self.outer = Axis("outer", stage.outer if stage.inner > 1 else 1)
+        self.line = Axis("line", line_count(stage))
+        dtype, size, length = stage.source.dtype, block.result.size, stage.length
+        self.ends = [Buffer(name, dtype, size, Role.LOCAL) for name in ("in", "out")]
+        """The block's first and last buffer, indexed by a line's number in the whole array."""
+        time = (length, 1) if stage.is_real else (length, 2)
+        spectrum = (length // 2 + 1 if stage.is_real else length, 2)
+        before, after = (time, spectrum) if stage.sign < 0 else (spectrum, time)
+        self.copy_in = self._copy_in(stage.source, *before)
+        self.copy_out = self._copy_out(stage.result, *after)
+
+    def _places(self, count: int, parts: int) -> tuple[tuple[Axis, ...], list[tuple[Index, Index]]]:
+        """Loops over lines of `count` elements, and pairs of places in the array and the block."""
+        line, inner = self.line.index, self._inner
+        if inner > 1:
+            n = Axis("element", count)
+            first = ((self.outer.index * count + n.index) * inner + line) * 2
+            pairs = [(first + part, (n.index * 2 + part) * self._lines + line) for part in (0, 1)]
+            return (self.outer, n, self.line), pairs
+        n = Axis("number", count * parts)
+        step = self._lines * (1 if parts == 2 or self._block.is_halved else 2)
+        return (self.line, n), [(line * n.extent + n.index, n.index * step + line)]
+
+    def _copy_in(self, source: Buffer, count: int, parts: int) -> Nest:
+        axes, pairs = self._places(count, parts)
+        stores = [Store(self.ends[0], inside, Load(source, outside)) for outside, inside in pairs]
+        if parts == 1 and not self._block.is_halved:
+            stores.append(Store(self.ends[0], pairs[0][1] + self._lines, stores[0].value.like(0)))
+        return Nest(axes, tuple(stores))
+
+    def _copy_out(self, result: Buffer, count: int, parts: int) -> Nest:
+        (axes, pairs), scale = self._places(count, parts), self._block.scale
+        loads = [(outside, Load(self.ends[1], inside)) for outside, inside in pairs]
+        return Nest(
+            axes, tuple(Store(result, at, x if scale == 1 else x * scale) for at, x in loads)
+        )
+
+
+def line_count(stage: Fourier) -> int:
+    """The lines that lie side by side in a block: along the inner axis, if there is one."""
+    return stage.inner if stage.inner > 1 else stage.outer

@@ -6,36 +6,58 @@ from dataclasses import replace
 
 from hlotext.ir.dtypes import PRED, U8
 from hlotext.kernel import index
-from hlotext.kernel.expr import Expr, Load, binary
-from hlotext.kernel.index import Axis
-from hlotext.kernel.program import Buffer, Nest, Role, Store, volume
+from hlotext.kernel.expr import Expr, Load, Substitution, binary
+from hlotext.kernel.index import Axis, Index
+from hlotext.kernel.program import Buffer, Nest, Order, Reduction, Role, Store, volume
 from hlotext.rounding import round_up
+
+_LINE_ELEMENTS = 16
+"""Parts lie this far apart, so that no two threads write one cache line of 32-bit results."""
 
 
 class Partials:
-    """For a nest whose reductions all have a kind. Each value of `part` has results of its own."""
+    """For a nest whose order is not sequential. Each value of `part` has results of its own.
 
-    def __init__(self, nest: Nest, part: Axis, name: str) -> None:
-        # Parts lie in separate cache lines.
-        stride = round_up(volume(nest.axes), 16)
+    Ordered parts need `first`: each reduced axis's index at a part's first point.
+    """
+
+    def __init__(
+        self, nest: Nest, part: Axis, name: str, first: dict[Axis, Index] | None = None
+    ) -> None:
+        stride = round_up(volume(nest.axes), _LINE_ELEMENTS)
         place = index.flatten([a.index for a in nest.axes], [a.extent for a in nest.axes])
-        place += part.index * stride
+        self._place, self._size, self._name = (
+            place + part.index * stride,
+            stride * part.extent,
+            name,
+        )
         self.buffers: list[Buffer] = []
-        clears, writes, adds, totals = [], [], [], []
-        for number, reduction in enumerate(nest.reductions):
-            (init,) = reduction.init
-            (total,) = reduction.accumulators
-            dtype = reduction.init[0].dtype
-            stored = U8 if dtype is PRED else dtype
-            buffer = Buffer(f"{name}_{number}", stored, stride * part.extent, Role.LOCAL)
-            old: Expr = Load(buffer, place).ne(0) if dtype is PRED else Load(buffer, place)
+        self._clears, self._writes, self._adds = list[Store](), list[Store](), list[Store]()
+        totals = tuple(map(self._split, nest.reductions))
+        if nest.order is Order.PARTS:
+            assert first is not None
+            change = Substitution(first)
+            own = [replace(r, init=tuple(map(change, r.inputs))) for r in nest.reductions]
+            nest = replace(nest, reductions=tuple(own))
+        self.write = replace(nest, results=tuple(self._writes))
+        """Reduces a part in one go."""
+        self.clear = Nest(nest.axes, tuple(self._clears))
+        self.add = replace(nest, results=tuple(self._adds))
+        """These two take the place of `write` for a part that comes in pieces, in any order."""
+        self.finish = Nest(nest.axes, (), (part,), totals, nest.results)
+
+    def _split(self, reduction: Reduction) -> Reduction:
+        """Gives the reduction over the parts."""
+        loads = []
+        for total, init in zip(reduction.accumulators, reduction.init, strict=True):
+            stored = U8 if total.dtype is PRED else total.dtype
+            buffer = Buffer(f"{self._name}_{len(self.buffers)}", stored, self._size, Role.LOCAL)
             self.buffers.append(buffer)
-            clears.append(Store(buffer, place, init.to(stored)))
-            writes.append(Store(buffer, place, total.to(stored)))
-            adds.append(Store(buffer, place, binary(str(reduction.kind), old, total).to(stored)))
-            totals.append(replace(reduction, inputs=(old,)))
-        self.clear = Nest(nest.axes, tuple(clears))
-        self.add = replace(nest, results=tuple(adds))
-        self.write = replace(nest, results=tuple(writes))
-        """In place of `clear` and `add`, where a part is reduced in one go."""
-        self.finish = Nest(nest.axes, (), (part,), tuple(totals), nest.results)
+            old: Expr = Load(buffer, self._place)
+            loads.append(old := old.ne(0) if total.dtype is PRED else old)
+            self._writes.append(Store(buffer, self._place, total.to(stored)))
+            if reduction.kind:
+                self._clears.append(Store(buffer, self._place, init.to(stored)))
+                added = binary(reduction.kind, old, total)
+                self._adds.append(Store(buffer, self._place, added.to(stored)))
+        return replace(reduction, inputs=tuple(loads), is_fused=False)

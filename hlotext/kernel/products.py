@@ -1,4 +1,4 @@
-"""Sees a matrix product in a nest."""
+"""A contraction's axes as the batch, the rows and the columns of a matrix product."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from hlotext.kernel.expr import Expr
 from hlotext.kernel.index import Axis
-from hlotext.kernel.program import Nest, volume
+from hlotext.kernel.program import Contraction, Nest, volume
 
 
 class Product(NamedTuple):
-    nest: Nest
+    nest: Contraction
     left: Expr
     right: Expr
     batch: list[Axis]
@@ -21,9 +21,9 @@ class Product(NamedTuple):
 
 def as_product(nest: Nest, shortest_side: int, row_axis: Axis | None = None) -> Product | None:
     """The columns are the side that the result has in a row, unless a row axis is named."""
-    if nest.factors is None or not nest.results:
+    if not isinstance(nest, Contraction):
         return None
-    left, right = nest.factors
+    left, right = nest.left, nest.right
     only_left, only_right = (
         [axis for axis in nest.axes if axis in one.depends and axis not in other.depends]
         for one, other in ((left, right), (right, left))

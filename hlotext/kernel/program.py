@@ -1,12 +1,17 @@
-"""What a kernel is: buffers, and stages that are loop nests, a scatter or a sort."""
+"""The kernel IR: buffers, and stages that read and write them one after the other.
+
+A stage is a parallel loop nest, a scatter, a sort or a Fourier transform; or it is a sequential
+loop or a branch, which holds more stages.
+"""
 
 from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, Generic, Self, TypeVar
 
 from hlotext.ir.dtypes import DType
 from hlotext.kernel.expr import (
@@ -17,7 +22,6 @@ from hlotext.kernel.expr import (
     Substitution,
     Variable,
     binary,
-    is_op,
     walk,
 )
 from hlotext.kernel.index import Axis, Index
@@ -29,6 +33,9 @@ class Role(enum.Enum):
     LOCAL = "local"
     """Passes between the stages of one row. It is indexed as the whole array, but a row only
     touches its own equal share, so a backend keeps just the rows that are in flight."""
+    UNIFORM = "uniform"
+    """Local too, but the same for all rows, as a loop's counter is. Rows that run together have
+    one copy of their own."""
 
 
 @dataclass(eq=False)
@@ -52,7 +59,18 @@ class Store:
     value: Expr
 
     def substitute(self, change: Substitution) -> Store:
-        return Store(self.buffer, change.index(self.index), change(self.value))
+        return Store(*change.place(self.buffer, self.index), change(self.value))
+
+
+class Order(enum.Enum):
+    """How a reduction's points may be shared among lanes and threads."""
+
+    ANY = "in any order"
+    """In any number of parts, each of which starts from the identity."""
+    PARTS = "in ordered parts"
+    """It is associative, and a repeated element changes nothing, as in argmax. So each run of
+    neighbouring points may start from its own first one, if the runs are combined in order."""
+    SEQUENTIAL = "in order"
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,20 +83,28 @@ class Reduction:
     init: tuple[Expr, ...]
     inputs: tuple[Expr, ...]
     kind: str | None = None
-    """The one binary op that combines, if it is that simple. Then init is its identity, and the
-    points may be taken in any order and any number of parts. Otherwise they keep their order and
-    init counts once, though neighbouring parts may be combined with each other."""
+    """The one binary op that combines, if it is that simple. Then init is its identity."""
+    order: Order = Order.SEQUENTIAL
+    is_fused: bool = False
+    """The input is a product, which goes into a float sum without being rounded first."""
+
+    @property
+    def is_float_sum(self) -> bool:
+        """Its rounding error grows with the number of terms that one accumulator takes."""
+        return self.kind == "add" and self.init[0].dtype.is_float
 
     def substitute(self, change: Substitution) -> Reduction:
         init, inputs = tuple(map(change, self.init)), tuple(map(change, self.inputs))
         return replace(self, init=init, inputs=inputs)
 
 
-def simple_reduction(kind: str, value: Expr) -> Reduction:
+def simple_reduction(kind: str, value: Expr, is_fused: bool = False) -> Reduction:
     total, element = Variable("total", value.dtype), Variable("element", value.dtype)
     combined = binary(kind, total, element)
     init = identity(kind, value.dtype)
-    return Reduction((total,), (element,), (combined,), (init,), (value,), kind)
+    return Reduction(
+        (total,), (element,), (combined,), (init,), (value,), kind, Order.ANY, is_fused
+    )
 
 
 def identity(kind: str, dtype: DType) -> Const:
@@ -110,12 +136,10 @@ class Nest:
         return volume(self.axes) * volume(self.reduced)
 
     @property
-    def factors(self) -> tuple[Expr, Expr] | None:
-        """The two sides, if the nest is a sum of products and nothing else."""
-        if len(self.reductions) != 1 or self.stores or self.reductions[0].kind != "add":
-            return None
-        product = self.reductions[0].inputs[0]
-        return (product.args[0], product.args[1]) if is_op(product, "mul") else None
+    def order(self) -> Order:
+        """What all its reductions allow."""
+        orders = {reduction.order for reduction in self.reductions}
+        return max(orders, key=list(Order).index, default=Order.ANY)
 
     @cached_property
     def point_nodes(self) -> list[Expr]:
@@ -138,14 +162,35 @@ class Nest:
 
     def substitute(
         self, change: Substitution, axes: Iterable[Axis], reduced: Iterable[Axis]
-    ) -> Nest:
-        return Nest(
-            tuple(axes),
-            tuple(store.substitute(change) for store in self.stores),
-            tuple(reduced),
-            tuple(reduction.substitute(change) for reduction in self.reductions),
-            tuple(store.substitute(change) for store in self.results),
+    ) -> Self:
+        return replace(
+            self,
+            axes=tuple(axes),
+            stores=tuple(store.substitute(change) for store in self.stores),
+            reduced=tuple(reduced),
+            reductions=tuple(reduction.substitute(change) for reduction in self.reductions),
+            results=tuple(store.substitute(change) for store in self.results),
         )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Contraction(Nest):
+    """A nest that is one sum of products and nothing else, as a dot or a convolution is.
+
+    It can run as any other nest does, or as a matrix multiplication in tiles.
+    """
+
+    operand_type: DType | None = None
+    """The HLO type of both factors before they were widened, if they had the same."""
+    allows_tf32: bool = False
+
+    @property
+    def left(self) -> Expr:
+        return self.reductions[0].inputs[0].args[0]
+
+    @property
+    def right(self) -> Expr:
+        return self.reductions[0].inputs[0].args[1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,14 +230,85 @@ class Sort:
     """There is one array, of an unsigned machine type, and it is sorted in ascending order."""
 
 
-Stage = Nest | Scatter | Sort
+@dataclass(frozen=True, eq=False)
+class Fourier:
+    """The transform along the middle axis of an array [outer, length, inner]."""
+
+    source: Buffer
+    result: Buffer
+    outer: int
+    length: int
+    inner: int
+    sign: int
+    """Of the exponent: 1 for the inverse."""
+    is_real: bool
+    """The signal is real, and the spectrum has only its first length // 2 + 1 entries."""
+
+
+Leaf = TypeVar("Leaf", covariant=True)
+Other = TypeVar("Other")
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Generic[Leaf]):
+    """
+    repeat: do the condition; stop unless goes_on; do the body
+
+    Rows that run together stop together. A row that has finished sooner keeps its values.
+    """
+
+    carried: tuple[Buffer, ...]
+    """What one round leaves to the next. Earlier stages have set it."""
+    condition: Block[Leaf]
+    goes_on: Expr | int
+    """A pred; or the number of rounds, and then the condition is empty."""
+    body: Block[Leaf]
+
+
+@dataclass(frozen=True, eq=False)
+class Branch(Generic[Leaf]):
+    """Does one of the blocks. Each leaves its values in the same buffers."""
+
+    selector: Expr
+    """The block's number, as a u32 that is the same for all rows."""
+    blocks: tuple[Block[Leaf], ...]
+
+
+Block = tuple[Leaf | Loop[Leaf] | Branch[Leaf], ...]
+"""Stages in order. A backend's schedule has the same form, with leaves of its own."""
+Parallel = Nest | Scatter | Sort | Fourier
+Stage = Parallel | Loop[Parallel] | Branch[Parallel]
+
+
+def all_stages(block: Iterable[Other]) -> Iterator[Other]:
+    """With those inside loops and branches, each after the stage that holds it."""
+    for stage in block:
+        yield stage
+        inner: Iterable[Any] = ()
+        if isinstance(stage, Loop):
+            inner = (*stage.condition, *stage.body)
+        elif isinstance(stage, Branch):
+            inner = [x for block in stage.blocks for x in block]
+        yield from all_stages(inner)
+
+
+def map_leaves(block: Iterable[Stage], change: Callable[[Parallel], Other]) -> Block[Other]:
+    def changed(stage: Stage) -> Other | Loop[Other] | Branch[Other]:
+        if isinstance(stage, Loop):
+            condition, body = (map_leaves(x, change) for x in (stage.condition, stage.body))
+            return Loop(stage.carried, condition, stage.goes_on, body)
+        if isinstance(stage, Branch):
+            return Branch(stage.selector, tuple(map_leaves(x, change) for x in stage.blocks))
+        return change(stage)
+
+    return tuple(map(changed, block))
 
 
 @dataclass(eq=False)
 class Kernel:
     """For each point of rows, in any order, the stages run one after the other.
 
-    A Scatter or a Sort is always its kernel's only stage.
+    A kernel with rows has no scatter, sort or transform, and a loop has only the first of these.
     """
 
     name: str
@@ -206,17 +322,30 @@ class Kernel:
     The plan sees to that, and the kernel does not read the input for it."""
 
     @cached_property
-    def read(self) -> set[Buffer]:
-        """The buffers that some stage loads from."""
-        return {load.buffer for stage in self.stages for load in stage_loads(stage)}
+    def read(self) -> dict[Buffer, list[Stage]]:
+        """The buffers that some stage loads from, each with those stages."""
+        readers: dict[Buffer, list[Stage]] = {}
+        for stage in all_stages(self.stages):
+            for buffer in buffers_read(stage):
+                readers.setdefault(buffer, []).append(stage)
+        return readers
+
+    @cached_property
+    def has_loops(self) -> bool:
+        return any(isinstance(stage, Loop) for stage in all_stages(self.stages))
+
+    def __str__(self) -> str:
+        from hlotext.kernel.printer import print_kernel  # The printer imports this file.
+
+        return print_kernel(self)
 
     def may_share(self, output: Buffer, source: Buffer) -> bool:
         """Whether the output can take the input's memory: each element is read only by the point
         that then overwrites it."""
         if output.nbytes != source.nbytes or output.dtype.nbytes != source.dtype.nbytes:
             return False
-        readers = [s for s in self.stages if any(x.buffer is source for x in stage_loads(s))]
-        if len(readers) != 1 or not isinstance(nest := readers[0], Nest):
+        readers = self.read.get(source, [])
+        if self.has_loops or len(readers) != 1 or not isinstance(nest := readers[0], Nest):
             return False
         levels = [(nest.stores, nest.point_nodes), (nest.results, nest.result_nodes)]
         for stores, nodes in levels:
@@ -228,13 +357,23 @@ class Kernel:
 
 
 def stage_loads(stage: Stage) -> list[Load]:
-    if isinstance(stage, Nest):
-        return stage.loads()
-    if isinstance(stage, Scatter):
-        roots = [stage.guard, *store_roots(stage.targets)]
-    else:
-        roots = [stage.less, *store_roots(stage.moves)]
+    """Its own, without those of the stages inside it."""
+    match stage:
+        case Nest():
+            return stage.loads()
+        case Scatter():
+            roots = [stage.guard, *store_roots(stage.targets)]
+        case Sort():
+            roots = [stage.less, *store_roots(stage.moves)]
+        case Loop(goes_on=Expr() as test) | Branch(selector=test):
+            roots = [test]
+        case _:
+            roots = []
     return [node for node in walk(roots) if isinstance(node, Load)]
+
+
+def buffers_read(stage: Stage) -> set[Buffer]:
+    return {stage.source} if isinstance(stage, Fourier) else {x.buffer for x in stage_loads(stage)}
 
 
 def store_roots(stores: Iterable[Store]) -> list[Expr]:

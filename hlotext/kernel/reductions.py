@@ -14,17 +14,20 @@ from hlotext.kernel import complex_math, index, values
 from hlotext.kernel.axes import axes_over
 from hlotext.kernel.elements import (
     Elements,
-    apply_scalar,
     is_false,
-    reduction_kind,
+    machine_op,
     unpadded,
 )
-from hlotext.kernel.expr import TRUE, Expr, Variable, binary
+from hlotext.kernel.expr import TRUE, Expr, Variable, binary, is_op
 from hlotext.kernel.index import ZERO, Axis, Index, Position
-from hlotext.kernel.program import Reduction, simple_reduction
+from hlotext.kernel.program import Order, Reduction, simple_reduction, volume
 from hlotext.kernel.values import Complex, Value
+from hlotext.passes import reducers
 from hlotext.passes.fusion.row_locality import leading_reduced
 from hlotext.passes.queries import other_axes
+
+_LEAST_SPLIT_POINTS = 64
+"""A shorter reduction fills no vectors, so it is not worth testing its reducer."""
 
 
 class Domain(NamedTuple):
@@ -79,15 +82,33 @@ def lower_reduction(
     else:
         at = index.reshape(domain.point, first.operands[0].dims, dims)
         points = [elements.at(x, at) for x in inputs]
+    reducer = op.callees[0]
+    if field_ops := reducers.independent_ops(reducer):
+        fields = zip(field_ops, inputs, points, inits, strict=True)
+        pairs = [_in_any_order(*field, elements.target.strict) for field in fields]
+        return [reduction for own, _ in pairs for reduction in own], [total for _, total in pairs]
     types = [x.dtype for x in inputs]
-    if kind := reduction_kind(op.callees[0], types[0]):
-        reduction = simple_reduction(kind, values.number(points[0]))
-        total = binary(kind, values.number(inits[0]), reduction.accumulators[0])
-        return [reduction], [values.from_registers([total], types[0])]
     totals, new = variables("total", types), variables("element", types)
-    combined = apply_scalar(op.callees[0], [*totals[1], *new[1]])
+    combined = elements.apply(reducer, [*totals[1], *new[1]])
     after, start, taken = (flat_storage(group, types) for group in (combined, inits, points))
-    return [Reduction(totals[0], new[0], after, start, taken)], totals[1]
+    splits = volume(domain.reduced) >= _LEAST_SPLIT_POINTS and reducers.is_selection(reducer)
+    order = Order.PARTS if splits else Order.SEQUENTIAL
+    return [Reduction(totals[0], new[0], after, start, taken, order=order)], totals[1]
+
+
+def _in_any_order(
+    op: ops.Op, x: Instruction, point: Value, init: Value, is_strict: bool
+) -> tuple[list[Reduction], Value]:
+    """A complex sum is two real ones."""
+    kind = machine_op(op, x.dtype)
+    may_fuse = kind == "add" and values.register_type(x.dtype).is_float and not is_strict
+    reductions = [
+        simple_reduction(kind, part, may_fuse and is_op(part, "mul"))
+        for part in values.to_registers(point)
+    ]
+    pairs = zip(values.to_registers(init), reductions, strict=True)
+    totals = [binary(kind, start, reduction.accumulators[0]) for start, reduction in pairs]
+    return reductions, values.from_registers(totals, x.dtype)
 
 
 def variables(name: str, types: Sequence[DType]) -> tuple[tuple[Variable, ...], list[Value]]:
@@ -179,7 +200,7 @@ def _sum_of_products(hero: Instruction, *factors: Value) -> tuple[list[Reduction
     elif dtype.is_pred:
         reductions = [simple_reduction("or", values.number(a) & values.number(b))]
     else:
-        reductions = [simple_reduction("add", values.number(a) * values.number(b))]
+        reductions = [simple_reduction("add", values.number(a) * values.number(b), dtype.is_float)]
     # A sum starts from +0, though the loops start from the identity -0.
     totals = [r.accumulators[0] + 0 if dtype.is_float else r.accumulators[0] for r in reductions]
     return reductions, [values.convert(values.from_registers(totals, dtype), dtype, hero.dtype)]

@@ -9,7 +9,6 @@ from hlotext.kernel import index, values
 from hlotext.kernel.axes import axes_over
 from hlotext.kernel.elements import (
     Elements,
-    apply_scalar,
     clamped_start,
     index_position,
     widened_start,
@@ -51,7 +50,7 @@ def lower_scatter(
         corner[axis] = clamped_start(start, limit)
     types = [x.dtype for x in updates]
     current, old = variables("current", types)
-    new = apply_scalar(op.to_apply, [*old, *(elements.at(x, tuple(at)) for x in updates)])
+    new = elements.apply(op.to_apply, [*old, *(elements.at(x, tuple(at)) for x in updates)])
     first = index.flatten(corner, dims)
     offset = first + index.flatten(within, dims)
     parts = zip(outputs, types, new, strict=True)
@@ -69,7 +68,7 @@ def lower_sort(root: Instruction, op: ops.Sort, elements: Elements, outputs: lis
     left, right = Axis("left", dims[-1]), Axis("right", dims[-1])
     outer = index.unflatten(row.index, dims[:-1])
     pairs = [[elements.at(x, (*outer, a.index)) for a in (left, right)] for x in root.operands]
-    (less,) = apply_scalar(op.to_apply, [value for pair in pairs for value in pair])
+    (less,) = elements.apply(op.to_apply, [value for pair in pairs for value in pair])
     offset = row.index * dims[-1] + left.index
     parts = zip(outputs, root.operands, pairs, strict=True)
     moves = tuple(s for out, x, pair in parts for s in stores_of(out, x.dtype, offset, pair[1]))

@@ -8,8 +8,10 @@ from typing import NamedTuple
 from hlotext.ir import dtypes
 from hlotext.ir.attributes import Array
 from hlotext.ir.dtypes import F32, F64, PRED, S8, U8, DType
+from hlotext.ir.shapes import Shape
 from hlotext.kernel import narrow_floats
 from hlotext.kernel.expr import Const, Expr, maximum, minimum, select
+from hlotext.kernel.program import Buffer, Role
 
 
 class Complex(NamedTuple):
@@ -48,6 +50,10 @@ def storage_type(dtype: DType) -> DType:
 
 def part_count(dtype: DType) -> int:
     return 2 if dtype.is_complex else 1
+
+
+def buffer_for(name: str, shape: Shape, role: Role) -> Buffer:
+    return Buffer(name, storage_type(shape.dtype), shape.size * part_count(shape.dtype), role)
 
 
 def number(value: Value) -> Expr:

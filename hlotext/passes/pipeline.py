@@ -28,7 +28,10 @@ from hlotext.passes.expand.empty import remove_empty_arrays
 from hlotext.passes.expand.lapack import expand_small_lapack
 from hlotext.passes.expand.products import rewrite_products
 from hlotext.passes.expand.vendors import expand_vendor_calls
-from hlotext.passes.fusion import fuse_loops, fuse_rows
+from hlotext.passes.fusion.loops import fuse_while_loops
+from hlotext.passes.fusion.nests import fuse_loops
+from hlotext.passes.fusion.rows import fuse_rows
+from hlotext.passes.loops.batches import carry_flags
 from hlotext.passes.loops.invariant_motion import hoist_invariants
 from hlotext.passes.loops.simplify import simplify_conditionals, simplify_loops
 from hlotext.passes.loops.trip_counts import annotate_trip_counts
@@ -119,6 +122,7 @@ PASSES = {
         Pass("dce", "Remove what nothing needs", eliminate_dead_code, keeps_dynamic_sizes=True),
         Pass("simplify-conditional", "Inline branches that are decided", simplify_conditionals),
         Pass("simplify-while-loops", "Drop constant and unused loop state", simplify_loops),
+        Pass("while-loop-flags", "Carry which rows of a batched loop go on", carry_flags),
         Pass("while-loop-unroller", "Unroll short loops", unroll_loops),
         Pass("while-loop-invariant-code-motion", "Hoist what no round changes", hoist_invariants),
         Pass("sort-keys", "Sort on integer keys, not with a comparator", sorts.sort_on_keys),
@@ -149,6 +153,7 @@ PASSES = {
             keeps_dynamic_sizes=True,
         ),
         Pass("fusion", "Group instructions into loop nests", fuse_loops, takes_target=True),
+        Pass("while-fusion", "Run a whole loop as one kernel", fuse_while_loops, takes_target=True),
         Pass("row-fusion", "Run neighbouring nests row by row", fuse_rows, takes_target=True),
     )
 }
@@ -195,7 +200,7 @@ class Pipeline:
         self.target = target
         self._disabled = {find_pass(name).name for name in disable}
         if "fusion" in self._disabled:
-            self._disabled |= {"weight-packing", "row-fusion"}
+            self._disabled |= {"weight-packing", "while-fusion", "row-fusion"}
         if required := [name for name in self._disabled if PASSES[name].is_required]:
             raise HloError(f"{required[0]} cannot be disabled: no backend runs without it")
         if has_dynamic_shapes(module):
@@ -206,11 +211,13 @@ class Pipeline:
         return self.run_fusion()
 
     def run_fusion(self) -> Module:
-        self.run(["fusion", "row-fusion", "unique-names"])
+        self.run(["fusion", "while-fusion", "row-fusion", "unique-names"])
         return self.module
 
     def run_until_fusion(self) -> None:
         self.run([*_LOWERING, *_CLEAN_UP])
+        if self.run(["while-loop-flags"]):  # While the test is still plain to see in the body.
+            self.run(_CLEAN_UP)
         for _ in range(_MAX_ROUNDS):
             changed = False
             for name in _RESTRUCTURING:

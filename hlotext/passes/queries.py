@@ -21,7 +21,7 @@ ALL_OPS = frozenset(BY_OPCODE.values())
 ELEMENTWISE = with_trait(Trait.ELEMENTWISE) - {ops.BitcastConvert, ops.Copy, ops.Map}
 COMMUTATIVE = with_trait(Trait.COMMUTATIVE)
 CONTROL_FLOW = frozenset({ops.While, ops.Conditional})
-_NO_WORK = {ops.Parameter, ops.Constant, ops.Tuple, ops.GetTupleElement, ops.Reshape, ops.AfterAll}
+NO_WORK = {ops.Parameter, ops.Constant, ops.Tuple, ops.GetTupleElement, ops.Reshape, ops.AfterAll}
 _EFFECTS = with_trait(Trait.SIDE_EFFECT | Trait.COLLECTIVE)
 
 
@@ -110,7 +110,7 @@ def work_of(module: Module) -> list[Instruction]:
                 )
                 waiting += [callee for callee in dict.fromkeys(callees) if callee not in seen]
                 seen.update(callees)
-            elif type(i.op) not in _NO_WORK and i.shape.nbytes:
+            elif type(i.op) not in NO_WORK and i.shape.nbytes:
                 found.append(i)
     return found
 

@@ -15,8 +15,9 @@ from hlotext.ir.aliases import Alias
 from hlotext.ir.attributes import Array, Literal
 from hlotext.ir.module import Computation, Instruction
 from hlotext.ir.shapes import data_leaves
+from hlotext.passes.fusion.roles import inner_constants
 from hlotext.passes.loops import state as loop_state
-from hlotext.plan.schedule import schedule
+from hlotext.passes.order import running_order
 from hlotext.plan.steps import (
     Branch,
     Copy,
@@ -106,7 +107,7 @@ class PlanBuilder:
 
     def _computation(self, computation: Computation, arguments: Sequence[Tree]) -> Tree:
         trees: dict[Instruction, Tree] = {}
-        for i in schedule(computation):
+        for i in running_order(computation):
             if isinstance(i.op, ops.Parameter):
                 trees[i] = arguments[i.op.number]
             else:
@@ -155,6 +156,7 @@ class PlanBuilder:
 
     def _run(self, i: Instruction, operands: list[Stored]) -> list[Stored]:
         routine = self._routines.routine_for(i)
+        operands = operands + [self._instruction(x, []) for x in inner_constants(i)]
         updated = {out: self._copy(operands[number]) for out, number in routine.updates.items()}
         inputs = [x if routine.reads(number) else None for number, x in enumerate(operands)]
         outputs, leaves = [], i.shape.leaves()

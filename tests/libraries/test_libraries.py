@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 from hypothesis import given, strategies
-from support import COMPILED, compile_for, entry, listed, low_thresholds, require_device
+from support import COMPILED, EAGER, compile_for, entry, listed, require_device
 
 import hlotext
 from hlotext.libraries import custom_calls
@@ -38,15 +38,15 @@ def assert_transforms(module, name, **options):
 
 @pytest.mark.parametrize("name", COMPILED)
 @given(seed=strategies.integers(0, 2**32))
-def test_fft(name, eager_threads, seed):
+def test_fft(name, seed):
     require_device(name)
     pick = random.Random(seed)
     lengths = pick.choices(LENGTHS, k=pick.choice([1, 1, 2, 3]))
     batch = pick.choices([1, 2, 3, 5, 8, 17, 37], k=pick.randint(0, 2 if len(lengths) == 1 else 1))
     kind = pick.choice(["FFT", "IFFT", "RFFT", "IRFFT"])
     module = transform(kind, pick.choice([32, 64]), batch, lengths)
-    with low_thresholds(pick.random() < 0.3):
-        assert_transforms(module, name, threads=pick.randint(1, 3))
+    like = pick.choice([EAGER, EAGER, EAGER | {"l2_bytes": 256}])
+    assert_transforms(module, name, like=like, threads=pick.randint(1, 3))
 
 
 @pytest.mark.parametrize("kind", ["FFT", "IFFT", "RFFT", "IRFFT"])

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
-from hlotext.analysis import work
 from hlotext.analysis.cost import shortened
 from hlotext.analysis.liveness import Liveness
 from hlotext.analysis.sources import Sources, code_of
@@ -14,6 +13,7 @@ from hlotext.ir import ops
 from hlotext.ir.metadata import innermost_of_user
 from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.ir.printer import Printer
+from hlotext.passes import cost
 
 Item = TypeVar("Item", bound=Hashable)
 
@@ -104,7 +104,7 @@ def _main_part(i: Instruction) -> Instruction:
     if not isinstance(i.op, ops.Fusion):
         return i
     parts = [x for x in i.op.calls.instructions if "metadata" in x.annotations or x.op.callees]
-    main = _main_part(max(reversed(parts), key=work.flops, default=i.op.calls.root))
+    main = _main_part(max(reversed(parts), key=cost.flops, default=i.op.calls.root))
     return main if "metadata" in main.annotations else i
 
 
@@ -115,11 +115,11 @@ class _Totals:
         self._inside = functools.cache(self._count)
 
     def of(self, i: Instruction) -> tuple[float, float]:
-        if isinstance(i.op, work.VIEWS):
+        if isinstance(i.op, cost.VIEWS):
             return 0, 0
-        if not isinstance(i.op, work.CALLERS):
-            return work.flops(i), work.bytes_moved(i)
-        rounds = (work.rounds_of(i) or 1) if isinstance(i.op, ops.While) else 1
+        if not isinstance(i.op, cost.CALLERS):
+            return cost.flops(i), cost.bytes_moved(i)
+        rounds = (cost.rounds_of(i) or 1) if isinstance(i.op, ops.While) else 1
         flops, nbytes = map(sum, zip(*map(self._inside, i.op.callees), strict=True))
         return rounds * flops, rounds * nbytes
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from hlotext.backend.cpu.emit.llvm import NULL, Function, Unit, Value, constant, parameters
-from hlotext.backend.cpu.emit.program import ENTRY, Context, Program
+from hlotext.backend.cpu.emit.polling import Context
+from hlotext.backend.cpu.emit.program import ENTRY, Program
 from hlotext.backend.cpu.emit.workers import ALIGNMENT
 from hlotext.backend.cpu.runtime import pool
 from hlotext.backend.cpu.runtime.system import code_section
@@ -66,14 +67,14 @@ def write_entry(program: Program, prefix: str, threads: int) -> None:
         known = f.field(unit.data("is_supported", "internal global i64 0"), 0)
         with f.when(f.compare("eq", known.get(), 0)):  # cpuid is slow in a virtual machine.
             known.set(f.call("i64", _feature_test(unit, target)))
-        f.give_if(f.compare("eq", known.get(), 0), LACKS_FEATURES)
-    f.give_if(
+        f.return_if(f.compare("eq", known.get(), 0), LACKS_FEATURES)
+    f.return_if(
         f.compare("ne", f.remainder(f.cast("ptrtoint", takes[2], "i64"), ALIGNMENT), 0), MISALIGNED
     )
     context = f.stack(f"[{len(Context)} x i64]", "context", 8)
     for field in Context:
         f.field(context, field).set(0)
-    f.give(f.call("i32", ENTRY, *takes[:2], constants, takes[2], context))
+    f.ret(f.call("i32", ENTRY, *takes[:2], constants, takes[2], context))
 
 
 def _feature_test(unit: Unit, target: Target) -> str:
@@ -89,9 +90,9 @@ def _feature_test(unit: Unit, target: Target) -> str:
         f.call("void", cpuid.ref, constant(leaf, "i32"), NULL, registers)
         value = f.load("i32", f.offset(registers, register, "i32"))
         is_too_old = f.compare("ult", value, 7 if "avx2" in target.features else 1)
-        f.give_if(f.compare("ne", f.binary("and", value, mask), mask) if leaf else is_too_old, 0)
+        f.return_if(f.compare("ne", f.binary("and", value, mask), mask) if leaf else is_too_old, 0)
     if "avx" in target.features:
         saved = 0xE6 if "avx512f" in target.features else 0x6
-        f.give_if(f.compare("ne", f.binary("and", f.call("i32", xgetbv.ref), saved), saved), 0)
-    f.give(1)
+        f.return_if(f.compare("ne", f.binary("and", f.call("i32", xgetbv.ref), saved), saved), 0)
+    f.ret(1)
     return f.name

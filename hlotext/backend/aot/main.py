@@ -85,7 +85,7 @@ class MainWriter:
             "error: there is no memory for %ld bytes",
             f.parameters[0],
         )
-        f.give(memory)
+        f.ret(memory)
 
     def _write_read(self) -> None:
         f = self._function(
@@ -128,7 +128,7 @@ class MainWriter:
             path,
         )
         self._c(f, "i32", "fclose", file)
-        f.give(data)
+        f.ret(data)
 
     def _read_header(self, f: Function, file: Value, path: Value) -> Value:
         """Gives it without spaces, and with the marks of a native byte order left out."""
@@ -201,7 +201,7 @@ class MainWriter:
             "error: cannot write %s: %m",
             path,
         )
-        f.give()
+        f.ret()
 
     def _write_main(self) -> None:
         f, signature = self._function("main", "i32", "", count="i32", words="ptr"), self._signature
@@ -239,7 +239,7 @@ class MainWriter:
                 f.field(results, number, "ptr").get(),
                 shape.nbytes,
             )
-        f.give(0)
+        f.ret(0)
 
     def _read_command_line(self, f: Function) -> tuple[Value, Value]:
         """A table of the input files' names, and the output folder."""

@@ -9,9 +9,11 @@ from collections.abc import Mapping
 from hlotext.backend.cpu.emit.program import Program
 from hlotext.backend.cpu.runtime import machine
 from hlotext.backend.cpu.runtime.executable import CpuExecutable
+from hlotext.backend.cpu.schedule import Schedule, schedule_kernel
 from hlotext.backend.cpu.target import check_runs_here, find_target
 from hlotext.backend.generator import Generator
 from hlotext.ir.module import Instruction
+from hlotext.kernel.fourier import is_generated_transform
 from hlotext.kernel.program import Kernel
 from hlotext.libraries import is_host_call
 from hlotext.runtime.executable import Executable, Options, Signature
@@ -22,7 +24,7 @@ _FUNCTION = re.compile(r'(?ms)^"?_?(k\d+_\w*)[^\n:]*:.*?(?=^\.?Lfunc_end|^\s*\.c
 """In assembly, a kernel or one of its tasks, which are named after it."""
 
 
-class CpuBackend(Generator[None, Program]):
+class CpuBackend(Generator[Schedule, Program]):
     languages = ("llvm", "asm")
 
     def target(self, options: Options) -> Target:
@@ -34,19 +36,19 @@ class CpuBackend(Generator[None, Program]):
         return self.target(options)
 
     def calls_library(self, instruction: Instruction, target: Target) -> bool:
-        return is_host_call(instruction)
+        return is_host_call(instruction) and not is_generated_transform(instruction)
 
-    def schedule(self, kernel: Kernel, target: Target) -> None:
-        return None
+    def schedule(self, kernel: Kernel, target: Target) -> Schedule:
+        return schedule_kernel(kernel, target)
 
     def emit(
         self,
         kernels: Mapping[Instruction, Kernel],
-        schedules: Mapping[Kernel, None],
+        schedules: Mapping[Kernel, Schedule],
         target: Target,
         options: Options,
     ) -> Program:
-        return Program(kernels, target, options.profile)
+        return Program(kernels, schedules, target, options.profile)
 
     def code(self, program: Program, language: str) -> str:
         text = program.unit.text()

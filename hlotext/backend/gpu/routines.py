@@ -16,7 +16,7 @@ from hlotext.ir.dtypes import DType
 from hlotext.ir.module import Instruction
 from hlotext.ir.patterns import accumulation_type
 from hlotext.kernel.products import as_product
-from hlotext.kernel.program import Kernel, Scatter, Sort, Stage
+from hlotext.kernel.program import Kernel, Nest, Scatter, Sort, Stage
 from hlotext.passes.expand.products import as_matrix, has_library_types
 from hlotext.passes.fusion import roles
 
@@ -36,7 +36,7 @@ class Kernels:
     def __init__(self, kernel: Kernel) -> None:
         self.name, self.updates, self.kernel = kernel.name, kernel.updates, kernel
         self.launches = launches = Launches(kernel)
-        if kernel.rows or kernel.locals or kernel.read.intersection(kernel.outputs):
+        if kernel.rows or kernel.locals or kernel.read.keys() & kernel.outputs:
             emit_rows(launches, kernel)
         else:
             for stage in kernel.stages:
@@ -55,6 +55,8 @@ def _emit_stage(launches: Launches, stage: Stage) -> None:
         emit_scatter(launches, stage)
     elif isinstance(stage, Sort):
         SortEmitter(launches, stage).emit()
+    elif not isinstance(stage, Nest):
+        raise NotImplementedError(stage)
     elif product := as_product(stage, tiles.SHORTEST_SIDE):
         tiles.emit_product(launches, product)
     elif transposed := tiles.transposed_loads(stage):

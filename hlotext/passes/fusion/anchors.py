@@ -14,21 +14,25 @@ from typing import NamedTuple
 
 from hlotext.ir import ops
 from hlotext.ir.module import Computation, Instruction
-from hlotext.ir.ops.elementwise import Transcendental
 from hlotext.ir.shapes import Shape
+from hlotext.passes.cost import weight
 from hlotext.passes.fusion import roles
+from hlotext.passes.fusion.in_place import viewed
 from hlotext.passes.queries import ELEMENTWISE
 from hlotext.target import Target
 
 MAX_KERNEL_SIZE = 600
 """Instructions. Past this, registers spill and LLVM slows down."""
 _CHEAP = 4
-_CHEAP_SCALAR = 24
-_COSTLY = 10
+"""Simple ops. Computing that many again costs less than storing and loading their result."""
+_CHEAP_SCALAR = 44
+"""For a scalar the choice is a kernel of its own, whose call costs two transcendentals."""
 _MAX_INLINE_PARTS = 4
-_COSTLY_OPS = (Transcendental, ops.Power, ops.Divide, ops.Remainder, ops.Atan2, ops.Gather)
+"""Of a concatenate inside another loop, which tests for each part at every element."""
 _MOST_SEARCHED = 100
+"""Instructions before each update, so that the pass stays linear."""
 _MANY_UPDATES = 4096
+"""For fewer, vectors save less than another kernel costs."""
 _MAX_DIVISIONS = 256
 """In one index. Each reshape between transposes multiplies them, and the time to compile too."""
 _WHOLE_ARRAY = roles.UPDATING | {ops.Sort}
@@ -42,7 +46,7 @@ class Access(NamedTuple):
     is_repeated: bool
 
 
-class Cone(NamedTuple):
+class Recomputation(NamedTuple):
     """What it takes to compute a value again from values that are in memory anyway."""
 
     cost: int
@@ -64,11 +68,11 @@ class Anchors:
         self._paths: dict[tuple[int, Instruction, int], int] = {}
         self._divisions: dict[Instruction, int] = {}
         self._kernel_ops = set(filter(roles.is_kernel_op, computation.instructions))
-        self._cones = self._find_cones(computation)
+        self._again = self._find_recomputations(computation)
         self._position = {i: n for n, i in enumerate(computation.instructions)}
         updates = [i for i in reversed(computation.instructions) if type(i.op) in roles.UPDATING]
         self._updated_at = {
-            _viewed(target): self._position[i]
+            viewed(target): self._position[i]
             for i in updates
             for target in i.operands[: roles.updated_operands(i)]
         }
@@ -77,24 +81,24 @@ class Anchors:
         for instruction in reversed(computation.instructions):
             self._visit(instruction, self._accesses.pop(instruction, set()))
 
-    def _find_cones(self, computation: Computation) -> dict[Instruction, Cone]:
-        cones: dict[Instruction, Cone] = {}
+    def _find_recomputations(self, computation: Computation) -> dict[Instruction, Recomputation]:
+        found: dict[Instruction, Recomputation] = {}
         users = computation.users()
         for i in computation.instructions:
             if i not in self._kernel_ops or roles.has_own_loop(i) or type(i.op) in _WHOLE_ARRAY:
                 continue
-            cost, bytes_read = _own_cost(i), 0
+            cost, bytes_read = weight(i), 0
             for x in dict.fromkeys(i.operands):
-                cone = cones.get(x)
+                again = found.get(x)
                 is_shared = len(users[x]) > 1 or x.array.size < i.array.size
-                if cone is None or (is_shared and cone.cost and not _is_cheap(x, cone)):
-                    cone = Cone(0, x.shape.nbytes)
+                if again is None or (is_shared and again.cost and not _is_cheap(x, again)):
+                    again = Recomputation(0, x.shape.nbytes)
                 if x.array.size > 1 or i.array.size == 1:  # A loop computes a scalar just once.
-                    cost, bytes_read = cost + cone.cost, bytes_read + cone.bytes_read
+                    cost, bytes_read = cost + again.cost, bytes_read + again.bytes_read
             if type(i.op) in (ops.Slice, ops.DynamicSlice):
                 bytes_read = bytes_read * i.array.size // i.operands[0].array.size
-            cones[i] = Cone(cost, bytes_read)
-        return cones
+            found[i] = Recomputation(cost, bytes_read)
+        return found
 
     def _reading_target(self, update: Instruction) -> Iterator[Instruction]:
         """The new values, if they come from several slices of the array that they go into."""
@@ -104,11 +108,11 @@ class Anchors:
         ):
             found, waiting = {values}, [values]
             while waiting and len(found) < _MOST_SEARCHED:
-                new = [x for x in waiting.pop().operands if x in self._cones and x not in found]
+                new = [x for x in waiting.pop().operands if x in self._again and x not in found]
                 found.update(new)
                 waiting += new
             slices = [x for x in found if isinstance(x.op, roles.SLICING)]
-            if sum(_viewed(x.operands[0]) is _viewed(update.operands[0]) for x in slices) > 1:
+            if sum(viewed(x.operands[0]) is viewed(update.operands[0]) for x in slices) > 1:
                 yield values
 
     def _scalar_operands(self, update: Instruction) -> list[Instruction]:
@@ -117,16 +121,14 @@ class Anchors:
             return []
         values = update.operands[-1]
         window = math.prod(values.dims[axis] for axis in update.op.update_window_dims)
-        sources = [_viewed(x) for x in update.operands[roles.updated_operands(update) :]]
+        sources = [viewed(x) for x in update.operands[roles.updated_operands(update) :]]
         is_slow = window == 1 and values.array.size >= _MANY_UPDATES
-        return [x for x in sources if is_slow and x in self._cones and self._cones[x].cost > 2]
+        return [x for x in sources if is_slow and x in self._again and self._again[x].cost > 2]
 
     def _is_read_late(self, i: Instruction, accesses: set[Access]) -> bool:
         """Whether it slices an array that is updated in place before some user has run."""
         at = (
-            self._updated_at.get(_viewed(i.operands[0]))
-            if isinstance(i.op, roles.SLICING)
-            else None
+            self._updated_at.get(viewed(i.operands[0])) if isinstance(i.op, roles.SLICING) else None
         )
         return at is not None and any(self._position[a.anchor] >= at for a in accesses)
 
@@ -177,7 +179,7 @@ class Anchors:
         if kind in roles.MOVEMENT:
             return None
         is_repeated = any(access.is_repeated for access in accesses)
-        is_cheap = _is_cheap(i, self._cones[i]) and kind not in (ops.Pad, ops.Concatenate)
+        is_cheap = _is_cheap(i, self._again[i]) and kind not in (ops.Pad, ops.Concatenate)
         if kind is ops.Concatenate and not self._has_few_cheap_parts(i):
             return "each of its parts is best written by a loop of its own"
         if is_repeated and not (is_cheap and self._may_repeat(i, accesses)):
@@ -187,7 +189,7 @@ class Anchors:
         return None
 
     def _has_few_cheap_parts(self, concatenate: Instruction) -> bool:
-        costs = [self._cones[x].cost for x in concatenate.operands if x in self._cones]
+        costs = [self._again[x].cost for x in concatenate.operands if x in self._again]
         return len(concatenate.operands) <= _MAX_INLINE_PARTS and sum(costs) <= _CHEAP
 
     def _may_repeat(self, i: Instruction, accesses: set[Access]) -> bool:
@@ -232,12 +234,6 @@ class Anchors:
         return anchor.operands[: None if is_all else roles.updated_operands(anchor)]
 
 
-def _viewed(x: Instruction) -> Instruction:
-    while isinstance(x.op, ops.Reshape):
-        x = x.operands[0]
-    return x
-
-
 def _digits_needed(i: Instruction) -> int:
     """The operand's axes that a reshape's index must be divided into."""
     if not isinstance(i.op, ops.Reshape):
@@ -246,20 +242,12 @@ def _digits_needed(i: Instruction) -> int:
     return 1 + len(old - new - {1})
 
 
-def _own_cost(i: Instruction) -> int:
-    if type(i.op) in roles.MOVEMENT:
-        return 0
-    if isinstance(i.op, (*_COSTLY_OPS, ops.Reduce)) or i.dtype.is_complex:
-        return _COSTLY
-    return 1
-
-
-def _is_cheap(i: Instruction, cone: Cone) -> bool:
+def _is_cheap(i: Instruction, again: Recomputation) -> bool:
     if not isinstance(i.shape, Shape):
         return False
     if i.shape.size == 1:
-        return cone.cost <= _CHEAP_SCALAR
-    return cone.cost <= _CHEAP and cone.bytes_read <= 1.25 * i.shape.nbytes
+        return again.cost <= _CHEAP_SCALAR
+    return again.cost <= _CHEAP and again.bytes_read <= 1.25 * i.shape.nbytes
 
 
 def _repeats(i: Instruction, number: int) -> bool:

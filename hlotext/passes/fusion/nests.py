@@ -8,17 +8,22 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from hlotext.ir import ops
-from hlotext.ir.module import Computation, Instruction
+from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.ir.patterns import simple_reducer
 from hlotext.ir.shapes import Shape
 from hlotext.passes.fusion import roles
 from hlotext.passes.fusion.anchors import MAX_KERNEL_SIZE, Anchors
 from hlotext.passes.fusion.graph import Graph, Group
+from hlotext.passes.queries import control_computations
 from hlotext.target import Target
 
 _MAX_STREAMS = 32
 """Arrays that one loop reads or writes."""
 _ALONE = (ops.Concatenate, ops.DynamicUpdateSlice, ops.Scatter, ops.Sort)
+
+
+def fuse_loops(module: Module, target: Target) -> bool:
+    return sum(NestFusion(c, target).apply() for c in control_computations(module)) > 0
 
 
 class Loops(NamedTuple):

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from hlotext.ir import ops
 from hlotext.ir.config import Config
-from hlotext.ir.module import Instruction
+from hlotext.ir.module import Computation, Instruction, callees_first
 from hlotext.ir.shapes import Shape
-from hlotext.passes.queries import ELEMENTWISE, constant_array, is_elementwise, other_axes
+from hlotext.passes.queries import (
+    CONTROL_FLOW,
+    ELEMENTWISE,
+    NO_WORK,
+    constant_array,
+    is_elementwise,
+    other_axes,
+)
 from hlotext.passes.vectorise import can_vectorise
 from hlotext.target import Target
 
@@ -22,9 +30,12 @@ UPDATING = frozenset({ops.DynamicUpdateSlice, ops.Scatter})
 _OTHERS = {ops.Pad, ops.Concatenate, ops.Gather, ops.Sort}
 _CORE = (ELEMENTWISE - {ops.StochasticConvert}) | MOVEMENT | REDUCING | UPDATING | _OTHERS
 _LONGEST_UNROLLED = 4
+"""Points of a reduction that is written out, as over the coordinates of a vector in space."""
 
 _LIBRARY_DOT_SIZE = 1 << 18
+"""Multiplications. A smaller product takes less time than a launch, so it is better fused."""
 _SKINNY = 4
+"""With a side this short, a product only streams its larger operand."""
 
 
 def is_kernel_op(instruction: Instruction) -> bool:
@@ -35,6 +46,33 @@ def is_kernel_op(instruction: Instruction) -> bool:
     if kind not in _CORE or 0 in (shape.dims if type(shape) is Shape else shape.leaves()[0].dims):
         return False
     return not instruction.op.callee_fields or can_vectorise(instruction.op.callees[0])
+
+
+def is_work(instruction: Instruction) -> bool:
+    """Whether a kernel or a library computes this, in a module that has been through the passes."""
+    kind = type(instruction.op)
+    return kind not in NO_WORK and kind not in CONTROL_FLOW and instruction.shape.nbytes > 0
+
+
+def body_of(instruction: Instruction) -> Computation:
+    """An instruction that stands alone is a fusion of itself."""
+    if isinstance(instruction.op, ops.Fusion):
+        return instruction.op.calls
+    parameters = tuple(
+        Instruction(x.name, x.shape, ops.Parameter(n)) for n, x in enumerate(instruction.operands)
+    )
+    root = Instruction(instruction.name, instruction.shape, instruction.op, parameters)
+    return Computation(instruction.name, [*parameters, root], root)
+
+
+def outputs_of(body: Computation) -> Sequence[Instruction]:
+    return body.root.operands if isinstance(body.root.op, ops.Tuple) else [body.root]
+
+
+def visited_size(body: Computation) -> int:
+    """The elements of its first result, or of the window that it updates."""
+    is_update = isinstance(body.root.op, ops.DynamicUpdateSlice)
+    return (body.root.operands[1] if is_update else body.root).shape.leaves()[0].size
 
 
 def is_scalar_constant(instruction: Instruction) -> bool:
@@ -59,6 +97,38 @@ def updated_operands(instruction: Instruction) -> int:
     if isinstance(instruction.op, ops.Scatter):
         return len(instruction.operands) // 2
     return int(isinstance(instruction.op, ops.DynamicUpdateSlice))
+
+
+def updates_of(instruction: Instruction) -> dict[int, int]:
+    """The results that are written in place, each with the operand that it starts out as."""
+    if not isinstance(instruction.op, ops.Fusion):
+        return {n: n for n in range(updated_operands(instruction))}
+    root = instruction.op.calls.root
+    targets = dict(enumerate(root.operands[: updated_operands(root)]))
+    if loop := loop_of(instruction):
+        in_place = instruction.config.fields.get("in_place", ())
+        targets = {
+            n: loop.operands[0].operands[x.op.index]
+            for n, x in enumerate(root.operands)
+            if isinstance(x.op, ops.GetTupleElement) and x.op.index in in_place
+        }
+    return {n: x.op.number for n, x in targets.items() if isinstance(x.op, ops.Parameter)}
+
+
+def loop_of(instruction: Instruction) -> Instruction | None:
+    """The while, if while-fusion made this instruction."""
+    if not isinstance(instruction.op, ops.Fusion) or instruction.op.kind != "kCustom":
+        return None
+    return next((i for i in instruction.op.calls.instructions if type(i.op) is ops.While), None)
+
+
+def inner_constants(instruction: Instruction) -> list[Instruction]:
+    """Those in a fusion's loops and branches. Its kernel takes them after the operands."""
+    if not isinstance(instruction.op, ops.Fusion) or instruction.op.kind != "kCustom":
+        return []
+    inside = [i for c in callees_first([instruction.op.calls]) for i in c.instructions]
+    blocks = dict.fromkeys(c for i in inside if type(i.op) in CONTROL_FLOW for c in i.op.callees)
+    return [i for c in blocks for i in c.instructions if isinstance(i.op, ops.Constant)]
 
 
 def dot_sizes(dot: Instruction) -> tuple[int, int, int, int]:

@@ -8,11 +8,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from hlotext.ir import ops
+from hlotext.ir import dtypes, ops
 from hlotext.ir.attributes import Padding, WindowDimension
 from hlotext.ir.module import Instruction
+from hlotext.ir.patterns import accumulation_type
 from hlotext.passes.fusion import roles
 from hlotext.passes.queries import is_elementwise, other_axes
+from hlotext.target import Target
+
+MIN_PRODUCT_ROWS = 16
+"""Fewer fill no more than two tiles of a micro-kernel."""
+_OPERAND_BYTES_PER_ROW = 4 << 10
+"""Packing this much takes about a tenth of the time that a matrix's rows then use it for."""
+_MAX_DEPTH = 2048
+"""A row kernel's product has one accumulator for its whole sum, whose error grows with this."""
 
 
 def shares_of_operand(i: Instruction, number: int) -> int:
@@ -40,7 +49,17 @@ def shares_of_operand(i: Instruction, number: int) -> int:
         case ops.Dot() if not number:
             taken = (op.lhs_batch_dims, op.lhs_contracting_dims)
             sources = op.lhs_batch_dims + other_axes(rank, *taken)
-        case ops.Gather() if number:
+        case ops.Dot():
+            sources = op.rhs_batch_dims
+        case ops.Gather() if not number:
+            paired = dict(
+                zip(op.start_indices_batching_dims, op.operand_batching_dims, strict=True)
+            )
+            batch = iter(other_axes(len(i.operands[1].dims), [op.index_vector_dim]))
+            sources = [
+                None if a in op.offset_dims else paired.get(next(batch)) for a in range(len(dims))
+            ]
+        case ops.Gather():
             batch = iter(other_axes(rank, [op.index_vector_dim]))
             sources = [None if a in op.offset_dims else next(batch) for a in range(len(dims))]
         case _:
@@ -82,3 +101,15 @@ def shares_of_inputs(
             own = x.array.size if is_reduce else math.gcd(shares[i], shares_of_operand(i, number))
             shares[x] = math.gcd(shares.get(x, 0), own)
     return shares
+
+
+def is_row_product(dot: Instruction, target: Target) -> bool:
+    """Whether a processor does well to take a matrix product a block of rows at a time.
+
+    Every thread packs the whole right operand, and reads it for each block. That takes enough rows
+    to pay, and the operand must stay in the cache.
+    """
+    _, m, n, k = roles.dot_sizes(dot)
+    dtype, most = accumulation_type(dot), min(m * _OPERAND_BYTES_PER_ROW, target.l2_bytes)
+    fits = n * k * dtype.nbytes <= most and k <= _MAX_DEPTH
+    return fits and m >= MIN_PRODUCT_ROWS and dtype in (dtypes.F32, dtypes.F64)

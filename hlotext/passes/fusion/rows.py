@@ -6,27 +6,40 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from hlotext.ir import dtypes, ops
-from hlotext.ir.module import Computation, Instruction
-from hlotext.ir.patterns import accumulation_type, simple_reducer
+from hlotext.ir import ops
+from hlotext.ir.module import Computation, Instruction, Module
+from hlotext.ir.patterns import simple_reducer
+from hlotext.ir.shapes import Shape
 from hlotext.passes.fusion import roles
 from hlotext.passes.fusion.graph import Graph, Group
-from hlotext.passes.fusion.row_locality import leading_reduced, shares_of_inputs, shares_of_operand
+from hlotext.passes.fusion.loop_rows import LoopRows
+from hlotext.passes.fusion.row_locality import (
+    MIN_PRODUCT_ROWS,
+    is_row_product,
+    leading_reduced,
+    shares_of_inputs,
+    shares_of_operand,
+)
+from hlotext.passes.loops.state import Loop
+from hlotext.passes.queries import control_computations
 from hlotext.target import Target
 
 _MAX_NESTS = 16
+"""A transformer's longest run, from a normalisation's gradient, has about ten."""
 _MIN_ROWS = 8
-_MIN_PRODUCT_ROWS = 16
-_SMALL_OPERAND_BYTES = 64 << 10
-_OPERAND_BYTES_PER_ROW = 4 << 10
-_CACHED_OPERAND_BYTES = 512 << 10
-_MAX_OPERAND_BYTES = 4 << 20
+"""Rows are the only work that threads then share."""
 _MAX_COLUMN_BYTES = 64 << 10
+"""Of a sum over the rows. Each task has a copy, which must stay in its cache."""
 _SMALL = 2048
 """Elements. A GPU runs nests up to this size in one block, because a launch costs more."""
 _WORTH_SHARING = 32 << 10
+"""A smaller array is still in the first-level cache when a second kernel reads it."""
 _MAX_SIZE = 1000
 """Instructions, which all go into one function. LLVM's time grows faster than its length."""
+
+
+def fuse_rows(module: Module, target: Target) -> bool:
+    return sum(RowFusion(c, target).apply() for c in control_computations(module)) > 0
 
 
 class Rows(NamedTuple):
@@ -39,20 +52,6 @@ class Rows(NamedTuple):
     is_small: bool
     size: int = 1
     """Instructions."""
-
-
-def _most_operand_bytes(m: int, n: int, k: int) -> int:
-    """Every thread packs a product's whole right operand, and reads it for each block of rows.
-
-    That takes enough rows to pay. Past the cache it pays only where the array that is saved is
-    far larger still, as the scores of attention are.
-    """
-    most = (
-        _MAX_OPERAND_BYTES
-        if max(n, k) >= 4 * min(n, k) and m >= max(n, k) // 2
-        else _CACHED_OPERAND_BYTES
-    )
-    return max(_SMALL_OPERAND_BYTES, min(m * _OPERAND_BYTES_PER_ROW, most))
 
 
 class RowFusion(Graph[Rows]):
@@ -68,12 +67,14 @@ class RowFusion(Graph[Rows]):
                 continue
             elements = [x for x in users[i] if isinstance(x.op, ops.GetTupleElement)]
             is_taken_apart = len(elements) == len(users[i]) and i is not computation.root
-            rows = self._rows(i, elements) if is_taken_apart or not i.shape.leaves()[1:] else None
+            rows = self._rows(i, elements) if is_taken_apart or type(i.shape) is Shape else None
             shares = self._shares.get(i, {})
             shared = [x for x, n in shares.items() if n > 1 and x.shape.nbytes >= _WORTH_SHARING]
             self.add([i, *elements] if rows else [i], rows, dict.fromkeys(i.operands), shared)
 
     def _rows(self, i: Instruction, elements: list[Instruction]) -> Rows | None:
+        if loop := roles.loop_of(i):
+            return self._loop_rows(i, loop)
         body, outputs, sources = [i], [i], {x: x for x in i.operands}
         if isinstance(i.op, ops.Fusion) and roles.rows_of(i) is None:
             body, root = i.op.calls.instructions, i.op.calls.root
@@ -102,6 +103,19 @@ class RowFusion(Graph[Rows]):
             own[outer] = math.gcd(own.get(outer, 0), shares.get(inner, 1))
         return rows
 
+    def _loop_rows(self, fusion: Instruction, while_: Instruction) -> Rows | None:
+        """A loop of matrix products is worth joining with what starts and finishes its sums."""
+        count, loop = math.prod(roles.rows_of(fusion) or ()), Loop.of(while_)
+        if not loop or count == 1 or any(leaf.size % count for leaf in fusion.shape.leaves()):
+            return None
+        rows = LoopRows(loop, count, self._target)
+        if rows.in_place or not rows.product_rows:
+            return None
+        own = self._shares.setdefault(fusion, {})
+        for number, x in enumerate(fusion.operands):
+            own[x] = 1 if number in rows.read_whole else math.gcd(own.get(x, count), x.array.size)
+        return Rows(count, 1, rows.nbytes, frozenset((count, m) for m in rows.product_rows), False)
+
     def _with_loop(self, rows: Rows, hero: Instruction) -> Rows | None:
         op = hero.op
         is_small = rows.is_small and all(y.array.size <= 4 * _SMALL for y in hero.operands)
@@ -113,14 +127,9 @@ class RowFusion(Graph[Rows]):
         if isinstance(op, ops.Convolution) or roles.is_library_call(hero, self._target):
             return None
         if isinstance(op, ops.Dot) and not self._target.warp:
-            batch, m, n, k = roles.dot_sizes(hero)
-            dtype = accumulation_type(hero)
-            fits = n * k * dtype.nbytes <= _most_operand_bytes(m, n, k) and dtype in (
-                dtypes.F32,
-                dtypes.F64,
-            )
-            if m < _MIN_PRODUCT_ROWS or not fits:
+            if not is_row_product(hero, self._target):
                 return None
+            batch, m, _, _ = roles.dot_sizes(hero)
             return rows._replace(count=batch * m, product_rows=frozenset([(batch * m, m)]))
         return rows
 
@@ -146,7 +155,7 @@ class RowFusion(Graph[Rows]):
             return problem or f"they share {count} rows, too few to spread over threads"
         if any(rows != count for rows, _ in products):
             return "the rows that they share are not those of the matrix product"
-        if products and math.gcd(*(m for _, m in products)) < _MIN_PRODUCT_ROWS:
+        if products and math.gcd(*(m for _, m in products)) < MIN_PRODUCT_ROWS:
             return "their matrix products have too few rows in common"
         if merged.nests > _MAX_NESTS or merged.nbytes > count * self._target.row_bytes:
             return "a row of them all would not stay in fast memory"

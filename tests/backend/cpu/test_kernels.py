@@ -6,6 +6,7 @@ import pytest
 from kernel_cases import CASES, ZERO
 from support import (
     COMPILED,
+    EAGER,
     assert_agrees_with_interpreter,
     assert_same,
     compile_for,
@@ -17,8 +18,8 @@ from support import (
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("device", COMPILED, indirect=True)
-def test_kernel(device, name, eager_threads):
-    assert_agrees_with_interpreter(entry(CASES[name]), device, threads=3)
+def test_kernel(device, name):
+    assert_agrees_with_interpreter(entry(CASES[name]), device, like=EAGER, threads=3)
 
 
 @pytest.mark.parametrize("threads", [1, 64])

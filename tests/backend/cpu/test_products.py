@@ -7,6 +7,8 @@ import pytest
 from hypothesis import given, strategies
 from support import (
     COMPILED,
+    EAGER,
+    SMALL_CACHES,
     assert_agrees_with_interpreter,
     entry,
     listed,
@@ -71,8 +73,9 @@ def random_product(pick):
 
 @pytest.mark.parametrize("name", COMPILED)
 @given(seed=strategies.integers(0, 2**32))
-def test_product(name, eager_threads, seed):
+def test_product(name, seed):
     require_device(name)
     pick = random.Random(seed)
-    with low_thresholds(pick.random() < 0.7):
-        assert_agrees_with_interpreter(random_product(pick), name, threads=pick.randint(1, 3))
+    like, threads = pick.choice([EAGER, *SMALL_CACHES]), pick.randint(1, 3)
+    with low_thresholds(like is not EAGER):
+        assert_agrees_with_interpreter(random_product(pick), name, like=like, threads=threads)

@@ -38,7 +38,7 @@ def write_batch(unit: Unit, name: str, items: Items, target: Target) -> int:
         buffers, scratch = _unpack(f, items, 0)
         with f.loop(0, items.count, hint="item") as index:
             items.write(f, buffers, scratch, index)
-    f.give(0)
+    f.ret(0)
     return threads * items.scratch_bytes
 
 
@@ -52,7 +52,7 @@ def _write_tasks(unit: Unit, name: str, items: Items, size: int) -> Function:
         start = f.multiply(task, size)
         with f.loop(start, f.least(f.subtract(items.count, start), size), hint="item") as index:
             items.write(f, buffers, scratch, index)
-    f.give()
+    f.ret()
     return f
 
 

@@ -19,6 +19,7 @@ from hlotext.backend.cpu.emit.llvm import (
     vector_type,
 )
 from hlotext.backend.cpu.emit.operations import Operations
+from hlotext.backend.cpu.schedule.loops import MAX_SHUFFLED_STRIDE
 from hlotext.ir.dtypes import DType
 from hlotext.kernel.expr import (
     Apply,
@@ -34,9 +35,10 @@ from hlotext.kernel.index import Atom, Axis, Division, Index
 from hlotext.kernel.program import Buffer, Role, Store
 from hlotext.target import Target
 
-MAX_SHUFFLED_STRIDE = 4
 _CACHED_BYTES = 4 << 20
+"""A smaller array is likely to be in the last-level cache, where prefetching it gains nothing."""
 _PREFETCH_DISTANCE = 2048
+"""Bytes: what a long body consumes while a line comes from memory."""
 _ZEROS = "internal constant [4096 x i8] zeroinitializer, align 64"
 """What a guarded load reads in place of its array: enough for the widest strided vector."""
 

@@ -120,7 +120,7 @@ def _transposer(unit: Unit, nbytes: int) -> str:
                     element, f.offset(source, f.add(f.multiply(i, columns), j), element), 4
                 )
                 f.store(value, f.offset(target, f.add(f.multiply(j, rows), i), element), 4)
-        f.give()
+        f.ret()
     return name
 
 

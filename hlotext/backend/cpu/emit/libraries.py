@@ -60,7 +60,7 @@ class Libraries:
         symbol = f"hlotext_python_{len(self.in_python)}"
         f = self._unit.function(name, parameters(buffers="ptr"), "i32")
         function = self._unit.data(symbol, "external global i8")
-        f.give(self._unit.call_external(f, "i32", CALL_PYTHON, function, *f.parameters))
+        f.ret(self._unit.call_external(f, "i32", CALL_PYTHON, function, *f.parameters))
         self.in_python[symbol] = instruction
         self.importers.append(instruction)
         self._functions[instruction] = LibraryFunction(name, 0, _PYTHON_CYCLES)

@@ -186,6 +186,9 @@ class Function:
         type_ = vector_type(len(lanes), a.element)
         return self.op(type_, f"shufflevector {a}, {other}, {lane_list('i32', lanes)}")
 
+    def lane(self, vector: Value, number: int) -> Value:
+        return self.op(vector.element, f"extractelement {vector}, i64 {number}")
+
     def concatenate(self, parts: Sequence[Value]) -> Value:
         """For a power of two of equal vectors."""
         while len(parts) > 1:
@@ -251,14 +254,14 @@ class Function:
     def branch(self, condition: Value, if_true: str, if_false: str) -> None:
         self.do(f"br {condition}, label %{if_true}, label %{if_false}")
 
-    def give(self, value: Int | None = None) -> None:
+    def ret(self, value: Int | None = None) -> None:
         self.do("ret void" if value is None else f"ret {as_value(value, self.returns)}")
 
-    def give_if(self, condition: Value, value: Int | None = None) -> None:
+    def return_if(self, condition: Value, value: Int | None = None) -> None:
         leave, stay = self.fresh("leave"), self.fresh("stay")
         self.branch(condition, leave, stay)
         self.start(leave)
-        self.give(value)
+        self.ret(value)
         self.start(stay)
 
     @contextlib.contextmanager

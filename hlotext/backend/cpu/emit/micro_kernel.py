@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from hlotext.backend.cpu.emit.llvm import (
     Function,
     Int,
@@ -15,54 +13,17 @@ from hlotext.backend.cpu.emit.llvm import (
     scalar_type,
     vector_type,
 )
-from hlotext.ir.dtypes import F32, DType
+from hlotext.backend.cpu.schedule.micro import Micro
 from hlotext.rounding import ceil_div
 from hlotext.target import Target
 
-_PANEL_ROW_BYTES = 256
 _UNROLLED_STEPS = 2
+"""Enough to hide the loop's own instructions. More only lengthen the code."""
 _PAIR_SUMS = {
     4: "llvm.x86.sse2.pmadd.wd",
     8: "llvm.x86.avx2.pmadd.wd",
     16: "llvm.x86.avx512.pmaddw.d.512",
 }
-
-
-def widest_panel(dtype: DType) -> int:
-    return _PANEL_ROW_BYTES // dtype.nbytes
-
-
-def pass_height(dtype: DType, width: int, target: Target) -> int:
-    """The rows of sums that fit the registers, for a panel of this width."""
-    vectors = min(width, target.micro_tile_width(dtype)) // target.lanes(dtype)
-    return min(target.registers * 3 // 4 // vectors, 8)
-
-
-class Micro(NamedTuple):
-    dtype: DType
-    height: int
-    width: int
-    is_paired: bool = False
-    """Each element of a factor is two 16-bit ones, and both products go into the sum."""
-    prefetched_lines: int = 1
-    """For each step of the sum. Later passes fetch the following lines."""
-    left_step: int | None = None
-    """With few registers a step is so short that the loop's own instructions hold it up.
-
-    Given this constant, and with a right step of `width`, the loop is unrolled.
-    """
-
-    @property
-    def name(self) -> str:
-        lines = f".ahead{self.prefetched_lines}" * (self.prefetched_lines != 1)
-        kind = ".pairs" * self.is_paired + lines + f".step{self.left_step}" * bool(self.left_step)
-        return f"multiply.{self.dtype}.{self.height}x{self.width}{kind}"
-
-
-def commonest_micros(target: Target) -> list[Micro]:
-    widths = {target.micro_tile_width(F32), widest_panel(F32)}
-    step = 1 if target.has_few_registers else None
-    return [Micro(F32, pass_height(F32, x, target), x, left_step=step) for x in sorted(widths)]
 
 
 def micro_kernel(unit: Unit, micro: Micro, target: Target, linkage: str = "internal") -> str:
@@ -102,7 +63,7 @@ class _MicroWriter:
                 self._pass(lines, top, column, span, f.add(passed, f.divide(column, span)))
             if rest := width % span:
                 self._pass(lines, top, width - rest, rest, f.add(passed, width // span))
-        f.give()
+        f.ret()
 
     def _pass(self, lines: list[Value], top: Int, column: Int, span: int, number: Int) -> None:
         """The whole depth, for as many sums as the registers hold."""
@@ -110,10 +71,11 @@ class _MicroWriter:
         corner = self._at(self._at(given["sums"], top, width), column)
         places = [row * width + n for row in range(height) for n in range(0, span, self._lanes)]
         totals = [f.variable(constant(0, self._vector), "sum") for _ in places]
-        with f.when(given["adds"]):
-            for total, place in zip(totals, places, strict=True):
-                total.set(f.load(self._vector, self._at(corner, place), dtype.nbytes))
         self._steps(lines, self._at(given["right"], column), totals, *self._fetched(number))
+        with f.when(given["adds"]):  # Last, so that this depth is a subtotal with a small error.
+            for total, place in zip(totals, places, strict=True):
+                old = f.load(self._vector, self._at(corner, place), dtype.nbytes)
+                total.set(f.binary("fadd" if dtype.is_float else "add", total.get(), old))
         for total, place in zip(totals, places, strict=True):
             f.store(total.get(), self._at(corner, place), dtype.nbytes)
 

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from hlotext.backend.cpu.emit import llvm
+from hlotext.backend.cpu.emit.accumulators import Accumulator, accumulator_for
 from hlotext.backend.cpu.emit.evaluator import Evaluator, Lanes
 from hlotext.backend.cpu.emit.llvm import Int, Value, scalar_type
 from hlotext.backend.cpu.emit.ranges import Range, Ranges, blocks, whole
-from hlotext.backend.cpu.emit.transposes import TILE, block_size, transposer
-from hlotext.backend.cpu.schedule.loops import Schedule, choose_schedule, is_transposable
-from hlotext.ir.dtypes import DType
-from hlotext.kernel.expr import Expr, Load, Substitution, is_op
+from hlotext.backend.cpu.emit.transposes import transposer
+from hlotext.backend.cpu.schedule.loops import TILE, LoopNest, transposed_side
+from hlotext.kernel.expr import Expr, Load, Substitution
 from hlotext.kernel.index import Axis
-from hlotext.kernel.program import Buffer, Nest, Reduction, Role
+from hlotext.kernel.program import Buffer, Role
 
 
-def emit_nest(e: Evaluator, nest: Nest, ranges: Ranges, schedule: Schedule | None = None) -> None:
-    counts = {axis: max(part.sizes) for axis, part in ranges.items()}
-    schedule = schedule or choose_schedule(nest, counts, e.target)
+def emit_nest(e: Evaluator, schedule: LoopNest, ranges: Ranges) -> None:
     with e.scope():
         if schedule.transposed:
-            _emit_in_tiles(e, nest, ranges, schedule)
+            _emit_in_tiles(e, schedule, ranges)
         else:
-            _NestEmitter(e, nest, ranges, schedule).emit()
+            _NestEmitter(e, schedule).emit(ranges)
 
 
 def loops(
@@ -31,7 +30,7 @@ def loops(
     axes: Sequence[Axis],
     ranges: Ranges,
     hoisted: Sequence[Expr] = (),
-    schedule: Schedule | None = None,
+    schedule: LoopNest | None = None,
 ) -> Iterator[None]:
     """Emits loops around the caller's loop body, which it runs again for each vector tail."""
     if not axes:
@@ -41,7 +40,8 @@ def loops(
     axis = axes[0]
     part = ranges.get(axis) or whole(axis)
     width = schedule.width if schedule and axis is schedule.vector else 1
-    for counter, live in _steps(e.f, part, width, axis.name):
+    is_unrolled = schedule is not None and schedule.is_unrolled
+    for counter, live in (_unrolled_steps if is_unrolled else _steps)(e.f, part, width, axis.name):
         with e.scope():
             e.bind_axis(axis, counter)
             if schedule and width > 1:
@@ -62,92 +62,66 @@ def _steps(f: llvm.Function, part: Range, width: int, hint: str) -> Iterator[tup
             yield f.add(part.start, full), tail
 
 
-class _NestEmitter:
-    def __init__(self, e: Evaluator, nest: Nest, ranges: Ranges, schedule: Schedule) -> None:
-        self.e, self.nest, self.ranges, self.schedule = e, nest, ranges, schedule
-        self.reduces_lanes = schedule.vector in schedule.reduced
+def _unrolled_steps(f: llvm.Function, part: Range, width: int, _: str) -> Iterator[tuple[Int, int]]:
+    (length,) = part.sizes
+    return ((f.add(part.start, n), min(width, length - n)) for n in range(0, length, width))
 
-    def emit(self) -> None:
-        e, nest = self.e, self.nest
+
+class _NestEmitter:
+    def __init__(self, e: Evaluator, schedule: LoopNest) -> None:
+        self._e, self._schedule, nest = e, schedule, schedule.nest
         # A product that only feeds a sum is left to the fma.
-        fused = {r.inputs[0] for r in nest.reductions if _is_sum_of_products(r)}
+        fused = {r.inputs[0] for r in nest.reductions if r.is_fused}
         read = {arg for node in nest.point_nodes for arg in node.args}
-        hoisted = [n for n in nest.point_nodes if n not in fused or n in read]
-        for _ in loops(
-            e, self.schedule.kept, self.ranges, hoisted + nest.result_nodes, self.schedule
-        ):
-            totals = [[self._start(x) for x in r.init] for r in nest.reductions]
-            for _ in loops(e, self.schedule.reduced, self.ranges, hoisted, self.schedule):
-                for reduction, variables in zip(nest.reductions, totals, strict=True):
-                    self._accumulate(reduction, variables)
-                e.store_all(nest.stores)
-            for reduction, variables in zip(nest.reductions, totals, strict=True):
-                for accumulator, variable in zip(reduction.accumulators, variables, strict=True):
-                    e.bind(accumulator, self._finish(reduction, variable.get()))
+        self._hoisted = [n for n in nest.point_nodes if n not in fused or n in read]
+
+    def emit(self, ranges: Ranges) -> None:
+        e, schedule, nest = self._e, self._schedule, self._schedule.nest
+        for _ in loops(e, schedule.kept, ranges, self._hoisted + nest.result_nodes, schedule):
+            totals = self._accumulators()
+            self._reduce(schedule.reduced, schedule.subtotals, ranges, totals)
+            for total in totals:
+                total.finish()
             e.store_all(nest.results)
 
-    def _start(self, init: Expr) -> llvm.Variable:
-        value = self.e.in_lanes(init)
-        if self.reduces_lanes:
-            value = self.e.operations.widened(value, self.schedule.width)
-        return self.e.f.variable(value, "total")
+    def _accumulators(self) -> list[Accumulator]:
+        schedule = self._schedule
+        width = schedule.width if schedule.vector in schedule.reduced else None
+        return [accumulator_for(self._e, r, width) for r in schedule.nest.reductions]
 
-    def _accumulate(self, reduction: Reduction, totals: list[llvm.Variable]) -> None:
-        e, first = self.e, reduction.inputs[0]
-        if reduction.kind is None:
-            elements = [e.in_lanes(value) for value in reduction.inputs]
-            with e.scope():
-                old = [total.get() for total in totals]
-                variables = (*reduction.accumulators, *reduction.elements)
-                for variable, value in zip(variables, old + elements, strict=True):
-                    e.bind(variable, value)
-                for total, combined in zip(totals, reduction.combined, strict=True):
-                    total.set(e.in_lanes(combined))
-            return
-        is_tail = self.reduces_lanes and e.lanes and e.lanes.live < self.schedule.width
-        if _is_sum_of_products(reduction) and not is_tail:
-            op, args = "fma", [e.in_lanes(factor) for factor in first.args]
-        else:
-            op, args = reduction.kind, [e.in_lanes(first)]
-        if is_tail and e.lanes:
-            lanes = [n if n < e.lanes.live else e.lanes.width for n in range(self.schedule.width)]
-            args = [e.f.shuffle(args[0], e.in_lanes(reduction.init[0]), lanes)]
-        totals[0].set(e.operations.plain(op, first.dtype, [*args, totals[0].get()]))
-
-    def _finish(self, reduction: Reduction, total: Value) -> Value:
-        if not self.reduces_lanes:
-            return total
-        assert reduction.kind
-        name = _across_lanes(reduction.kind, reduction.init[0].dtype)
-        start = [self.e.value(reduction.init[0])] if name in ("fadd", "fmul") else []
-        return self.e.operations.across_lanes(name, total, *start)
+    def _reduce(
+        self,
+        axes: Sequence[Axis],
+        subtotals: Sequence[tuple[Axis, int]],
+        ranges: Ranges,
+        totals: list[Accumulator],
+    ) -> None:
+        e = self._e
+        outer = axes.index(subtotals[0][0]) if subtotals else len(axes)
+        for _ in loops(e, axes[:outer], ranges, self._hoisted, self._schedule):
+            if not subtotals:
+                for total in totals:
+                    total.take_point()
+                e.store_all(self._schedule.nest.stores)
+                continue
+            (axis, size), *inner = subtotals
+            e.hoist(self._hoisted)
+            for block in blocks(e.f, ranges.get(axis) or whole(axis), size, "subtotal"):
+                with e.scope():
+                    parts = self._accumulators()
+                    self._reduce(axes[outer:], inner, ranges | {axis: block}, parts)
+                    for total, part in zip(totals, parts, strict=True):
+                        total.take(part.values())
 
 
-def _is_sum_of_products(reduction: Reduction) -> bool:
-    value = reduction.inputs[0]
-    return reduction.kind == "add" and value.dtype.is_float and is_op(value, "mul")
-
-
-def _across_lanes(kind: str, dtype: DType) -> str:
-    if dtype.is_float:
-        return {"max": "fmaximum", "min": "fminimum"}.get(kind, "f" + kind)
-    return ("s" if dtype.is_signed else "u") + kind if kind in ("min", "max") else kind
-
-
-def _emit_in_tiles(e: Evaluator, nest: Nest, ranges: Ranges, schedule: Schedule) -> None:
+def _emit_in_tiles(e: Evaluator, schedule: LoopNest, ranges: Ranges) -> None:
     f, along, vector = e.f, schedule.transposed, schedule.vector
     assert along and vector
-    tiles = {
-        load: Buffer("tile", load.dtype, TILE * TILE, Role.LOCAL)
-        for load in nest.loads()
-        if is_transposable(load, along, vector)
-        if min(along.extent, vector.extent) >= block_size(load.dtype, e.target)
-    }
-    tiles = dict(list(tiles.items())[:4])  # They live on the stack.
+    tiles = {load: Buffer("tile", load.dtype, TILE * TILE, Role.LOCAL) for load in schedule.tiled}
     place = along.index * TILE + vector.index
     change = Substitution({}, {load: Load(tile, place) for load, tile in tiles.items()})
-    tiled = nest.substitute(change, (along, vector), ())
-    inner = schedule._replace(kept=[along, vector], transposed=None)
+    tiled = schedule.nest.substitute(change, (along, vector), ())
+    inner = replace(schedule, nest=tiled, kept=[along, vector], transposed=None, is_unrolled=False)
     memory = {tile: f.stack(f"[{tile.nbytes} x i8]", "tile") for tile in tiles.values()}
     for _ in loops(e, [axis for axis in schedule.kept if axis not in (along, vector)], ranges):
         for columns in blocks(f, ranges.get(along) or whole(along), TILE, along.name):
@@ -155,13 +129,12 @@ def _emit_in_tiles(e: Evaluator, nest: Nest, ranges: Ranges, schedule: Schedule)
                 parts = {vector: rows, along: columns}
                 for load, tile in tiles.items():
                     e.pointers[tile] = _fill_tile(e, load, memory[tile], parts)
-                with e.scope():
-                    _NestEmitter(e, tiled, parts, inner).emit()
+                emit_nest(e, inner, parts)
 
 
 def _fill_tile(e: Evaluator, load: Load, memory: Value, parts: Ranges) -> Value:
     """Gives the tile's address, moved so that the axes' own counters index it."""
-    f, least = e.f, block_size(load.dtype, e.target)
+    f, least = e.f, transposed_side(load.dtype, e.target)
     (vector, _), (along, _) = parts.items()
     with e.scope():
         counts = []

@@ -233,5 +233,5 @@ class Operations:
                     x.element, name, *[f.op(x.element, f"extractelement {y}, {at}") for y in takes]
                 )
                 result.set(f.op(x.type, f"insertelement {result.get()}, {value}, {at}"))
-            f.give(result.get())
+            f.ret(result.get())
         return self.f.call(x.type, wrapper, *args)

@@ -2,39 +2,28 @@
 
 from __future__ import annotations
 
+from hlotext.backend.cpu.emit.evaluator import Evaluator
+from hlotext.backend.cpu.emit.llvm import Int
 from hlotext.backend.cpu.emit.nests import emit_nest, loops
-from hlotext.backend.cpu.emit.ranges import Grid
-from hlotext.backend.cpu.emit.workers import KernelFunction
-from hlotext.kernel.axes import simplify_axes
-from hlotext.kernel.expr import Expr, Load, Substitution
-from hlotext.kernel.program import Nest, Scatter, volume
-from hlotext.rounding import ceil_div
-
-_WINDOW_CYCLES = 10
-_LEAST_SHARED_WINDOW = 16
-"""Every thread reads all the indices, which pays only if a window is more work than that."""
+from hlotext.backend.cpu.emit.ranges import Ranges, cell
+from hlotext.backend.cpu.emit.workers import Worker
+from hlotext.backend.cpu.schedule.reordering import ScatterLoops, ScatterTasks
 
 
-def emit_scatter(function: KernelFunction, scatter: Scatter) -> None:
-    pairs = zip(scatter.current, scatter.targets, strict=True)
-    old: dict[Expr, Expr] = {x: Load(store.buffer, store.index) for x, store in pairs}
-    change = Substitution({}, old)
-    nest = simplify_axes(Nest(scatter.window, tuple(s.substitute(change) for s in scatter.targets)))
-    cycles = volume(scatter.axes) * (_WINDOW_CYCLES + volume(scatter.window) / 2)
-    grid, owners, corner = Grid({}), 1, scatter.corner
-    if scatter.unique:
-        grid = Grid.of_volume(
-            scatter.axes, ceil_div(volume(scatter.axes), function.task_count(cycles))
-        )
-    elif corner is not None and volume(scatter.window) >= _LEAST_SHARED_WINDOW:
-        owners = min(function.task_count(cycles, 1), volume(scatter.window) // 8)
-    with function.worker(grid.count * owners, cycles) as worker:
-        e, f = worker.e, worker.f
-        for task in worker.tasks():
-            for _ in loops(e, scatter.axes, grid.cell(f, task)):
-                applies = e.value(scatter.guard)
-                if corner is not None and owners > 1:
-                    owner = f.divide(e.offset(corner), corner.high // owners + 1)
-                    applies = f.binary("and", applies, f.compare("eq", owner, task))
-                with f.when(applies):
-                    emit_nest(e, nest, {})
+def emit_scatter_tasks(worker: Worker, phase: ScatterTasks) -> None:
+    for task in worker.tasks():
+        emit_scatter(worker.e, phase.loops, cell(worker.f, phase.grid, task), task, phase.owners)
+
+
+def emit_scatter(
+    e: Evaluator, schedule: ScatterLoops, ranges: Ranges, owner: Int = 0, owners: int = 1
+) -> None:
+    f, scatter, corner = e.f, schedule.scatter, schedule.scatter.corner
+    with e.scope():
+        for _ in loops(e, scatter.axes, ranges):
+            applies = e.value(scatter.guard)
+            if corner is not None and owners > 1:
+                rightful = f.divide(e.offset(corner), corner.high // owners + 1)
+                applies = f.binary("and", applies, f.compare("eq", rightful, owner))
+            with f.when(applies):
+                emit_nest(e, schedule.window, {})

@@ -7,25 +7,20 @@ from collections.abc import Callable
 from hlotext.backend.cpu.emit.evaluator import Evaluator
 from hlotext.backend.cpu.emit.llvm import Function, Int, Unit, Value, parameters, scalar_type
 from hlotext.backend.cpu.emit.nests import loops
-from hlotext.backend.cpu.emit.ranges import Grid
-from hlotext.backend.cpu.emit.workers import KernelFunction, Worker
+from hlotext.backend.cpu.emit.ranges import cell
+from hlotext.backend.cpu.emit.workers import Worker
+from hlotext.backend.cpu.schedule.reordering import SortTasks
 from hlotext.kernel.expr import Load
 from hlotext.kernel.program import Sort
-from hlotext.rounding import ceil_div
 
-_LEAST_RADIX_LENGTH = 64
 _DIGITS = 256
+"""A digit is a byte of the key."""
 
 
-def emit_sort(function: KernelFunction, sort: Sort) -> None:
-    rows, length = sort.row.extent, sort.left.extent
-    cycles = rows * length * length.bit_length() * 4
-    grid = Grid.of_volume([sort.row], ceil_div(rows, function.task_count(cycles)))
-    emit_row = _radix_row if sort.is_plain and length >= _LEAST_RADIX_LENGTH else _merged_row
-    with function.worker(grid.count, cycles) as worker:
-        for task in worker.tasks():
-            for _ in loops(worker.e, [sort.row], grid.cell(worker.f, task)):
-                emit_row(worker, sort)
+def emit_sort(worker: Worker, phase: SortTasks) -> None:
+    for task in worker.tasks():
+        for _ in loops(worker.e, [phase.sort.row], cell(worker.f, phase.grid, task)):
+            (_radix_row if phase.is_radix else _merged_row)(worker, phase.sort)
 
 
 def _radix_row(worker: Worker, sort: Sort) -> None:
@@ -75,7 +70,7 @@ def _radix_sort(unit: Unit, key: str, nbytes: int) -> str:
             current.set(new)
     with f.when(f.compare("ne", current.get(), target)):
         f.copy_bytes(target, current.get(), f.multiply(length, nbytes))
-    f.give()
+    f.ret()
     return name
 
 

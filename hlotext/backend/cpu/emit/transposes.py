@@ -3,14 +3,9 @@
 from __future__ import annotations
 
 from hlotext.backend.cpu.emit.llvm import Unit, parameters, vector_type
+from hlotext.backend.cpu.schedule.loops import TILE, transposed_side
 from hlotext.ir.dtypes import DType
 from hlotext.target import Target
-
-TILE = 64
-
-
-def block_size(dtype: DType, target: Target) -> int:
-    return min(max(target.lanes(dtype), 4), 16)
 
 
 def transposer(unit: Unit, dtype: DType, target: Target, linkage: str = "internal") -> str:
@@ -18,7 +13,11 @@ def transposer(unit: Unit, dtype: DType, target: Target, linkage: str = "interna
 
     It needs a block's worth of rows and of columns: a ragged last block overlaps its neighbour.
     """
-    name, element, size = f"transpose.i{dtype.bits}", f"i{dtype.bits}", block_size(dtype, target)
+    name, element, size = (
+        f"transpose.i{dtype.bits}",
+        f"i{dtype.bits}",
+        transposed_side(dtype, target),
+    )
     if name in unit:
         return name
     f = unit.function(
@@ -43,5 +42,5 @@ def transposer(unit: Unit, dtype: DType, target: Target, linkage: str = "interna
         corner = f.offset(tile, f.add(f.multiply(left, TILE), top), element)
         for number, line in enumerate(lines):
             f.store(line, f.offset(corner, number * TILE, element), dtype.nbytes)
-    f.give()
+    f.ret()
     return name

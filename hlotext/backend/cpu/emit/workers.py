@@ -4,36 +4,61 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from hlotext.backend.cpu.emit import polling
 from hlotext.backend.cpu.emit.evaluator import Evaluator
 from hlotext.backend.cpu.emit.llvm import (
+    NULL,
     Function,
     Int,
     Unit,
     Value,
     as_value,
+    constant,
     parameters,
     scalar_type,
 )
 from hlotext.backend.cpu.runtime import pool
-from hlotext.kernel.program import Buffer
+from hlotext.backend.cpu.runtime.system import System
+from hlotext.backend.cpu.schedule.grid import Tasks
+from hlotext.kernel.program import Buffer, Kernel
 from hlotext.rounding import round_up
 from hlotext.target import Target
 
 ALIGNMENT = 64
-_PARALLEL_CYCLES = 40_000
-"""Less work than this is done sooner than other threads would join in."""
-_TASK_CYCLES = 15_000
-_TASKS_PER_THREAD = 16
+"""A cache line, and the widest vector."""
+_YIELD_CYCLES = 2000
+"""About what it takes to offer the processor to another thread."""
+
+
+class _Job(NamedTuple):
+    job: Value
+    slot: Value
+    """The caller's thread has slot 0."""
+    finished: Value
+    """Counts the tasks, in a kernel with loops."""
 
 
 class Worker:
     """The code that each thread runs."""
 
-    def __init__(self, e: Evaluator, scratch: Value, count: int, job: list[Value]) -> None:
+    def __init__(
+        self,
+        e: Evaluator,
+        scratch: Value,
+        context: Value | None,
+        count: int,
+        job: _Job | None = None,
+    ) -> None:
         self.e, self.f = e, e.f
         self.scratch_bytes = 0
-        self._scratch, self._count, self._job = scratch, count, job
+        self._scratch, self._context, self._count, self._job = scratch, context, count, job
+        if context:
+            self._is_caller = self.f.compare("eq", job.slot, 0) if job else constant(True, "i1")
+            self._spent = self.f.variable(
+                self.f.field(context, polling.Context.SPENT).get(), "spent"
+            )
 
     def private(self, nbytes: int) -> Value:
         """Memory of this thread's own."""
@@ -46,39 +71,54 @@ class Worker:
         shift = self.f.subtract(0, origin)
         self.e.pointers[buffer] = self.f.offset(memory, shift, scalar_type(buffer.dtype))
 
+    def spend(self, cycles: float) -> None:
+        assert self._context
+        polling.spend(self.e.unit, self.f, self._spent, cycles, self._context, self._is_caller)
+
     def tasks(self) -> Iterator[Int]:
         """Emits a loop around the caller's loop body."""
-        if not self._job:
-            with self.f.loop(0, self._count, hint="task") as task, self.e.scope():
+        f, job = self.f, self._job
+        if job is None:
+            with f.loop(0, self._count, hint="task") as task, self.e.scope():
                 yield task
-            return
-        with self.f.repeat("task") as only_while, self.e.scope():
-            claimed = pool.claim(self.e.unit, self.f, *self._job)
-            only_while(self.f.compare("sge", claimed, 0))
-            yield claimed
+        else:
+            with f.repeat("task") as only_while, self.e.scope():
+                claimed = pool.claim(self.e.unit, f, job.job, job.slot)
+                only_while(f.compare("sge", claimed, 0))
+                yield claimed
+                if self._context:
+                    pool.atomic(f, "add", job.finished, 1)
+        if self._context:
+            self._poll_until_finished(self._context)
+
+    def _poll_until_finished(self, context: Value) -> None:
+        """Another thread's loop may never end, and only the caller's thread sees Ctrl-C."""
+        f = self.f
+        with f.when(self._is_caller):
+            if self._job:
+                with f.repeat("wait") as only_while:
+                    only_while(f.compare("slt", pool.watch(f, self._job.finished), self._count))
+                    System(self.e.unit, f, self.e.target).yield_processor()
+                    self.spend(_YIELD_CYCLES)
+            f.field(context, polling.Context.SPENT).set(self._spent.get())
 
 
 class KernelFunction:
-    def __init__(
-        self, unit: Unit, name: str, buffers: list[Buffer], target: Target, threads: int
-    ) -> None:
-        self.unit, self.target, self.threads = unit, target, threads
+    """It takes the inputs that it reads, the outputs, and where needed scratch and the context."""
+
+    def __init__(self, unit: Unit, kernel: Kernel, target: Target) -> None:
+        self._unit, self._target = unit, target
+        buffers = [buffer for buffer in kernel.inputs if buffer in kernel.read] + kernel.outputs
         self._pointers = {buffer: Value("ptr", f"%{buffer.name}") for buffer in buffers}
-        self.f = unit.function(name, list(self._pointers.values()))
-        self.cycles = 0.0
+        self.f = unit.function(kernel.name, list(self._pointers.values()))
         self._scratch = Value("ptr", "%scratch")
+        self._context = Value("ptr", "%context") if kernel.has_loops else None
         self._shared_bytes = self.scratch_bytes = self._launches = 0
 
     def finish(self) -> None:
-        self.f.give()
+        self.f.ret()
         self.f.parameters += [self._scratch] * bool(self.scratch_bytes)
-
-    def task_count(self, cycles: float, per_thread: int = _TASKS_PER_THREAD) -> int:
-        """Into how many tasks work of this size is best cut."""
-        if self.threads == 1 or cycles < _PARALLEL_CYCLES:
-            return 1
-        count = min(int(cycles / _TASK_CYCLES), self.threads * per_thread)
-        return count - count % self.threads if count > self.threads else count
+        self.f.parameters += [self._context] if self._context else []
 
     def share(self, buffer: Buffer) -> None:
         """Give the buffer scratch memory that all threads see, until the kernel ends."""
@@ -87,42 +127,46 @@ class KernelFunction:
         self.scratch_bytes = max(self.scratch_bytes, self._shared_bytes)
 
     @contextlib.contextmanager
-    def worker(self, tasks: int, cycles: float) -> Iterator[Worker]:
-        self.cycles += cycles
-        threads = min(self.threads, tasks, self.task_count(cycles))
-        if threads == 1:
+    def worker(self, tasks: Tasks) -> Iterator[Worker]:
+        if tasks.threads == 1:
             own = self.f.offset(self._scratch, self._shared_bytes)
-            worker = Worker(self._evaluator(self.f, dict(self._pointers)), own, tasks, [])
+            e = Evaluator(self._unit, self.f, self._target, dict(self._pointers))
+            worker = Worker(e, own, self._context, tasks.total)
             yield worker
         else:
-            f, worker = self._task_function(tasks)
+            worker = self._task_function(tasks.total)
             yield worker
-            f.give()
-            self._launch(f, tasks, threads, worker.scratch_bytes)
+            worker.f.ret()
+            self._launch(worker.f, tasks, worker.scratch_bytes)
         if worker.scratch_bytes:
-            needed = self._shared_bytes + threads * worker.scratch_bytes
+            needed = self._shared_bytes + tasks.threads * worker.scratch_bytes
             self.scratch_bytes = max(self.scratch_bytes, needed)
 
-    def _evaluator(self, f: Function, pointers: dict[Buffer, Value]) -> Evaluator:
-        return Evaluator(self.unit, f, self.target, pointers)
-
-    def _task_function(self, tasks: int) -> tuple[Function, Worker]:
+    def _task_function(self, tasks: int) -> Worker:
+        """Its frame has the first thread's scratch, the step to the next one's, the buffers, and in
+        a kernel with loops the context and the count of finished tasks."""
         self._launches += 1
         name = f"{self.f.name}.tasks{self._launches if self._launches > 1 else ''}"
-        f = self.unit.function(name, parameters(frame="ptr", job="ptr", slot="i64"))
+        f = self._unit.function(name, parameters(frame="ptr", job="ptr", slot="i64"))
         frame, job, slot = f.parameters
         pointers = {
             buffer: f.op("ptr", f"load ptr, {f.field(frame, number).pointer}", buffer.name)
             for number, buffer in enumerate(self._pointers, 2)
         }
         own = f.offset(f.field(frame, 0, "ptr").get(), f.multiply(slot, f.field(frame, 1).get()))
-        return f, Worker(self._evaluator(f, pointers), own, tasks, [job, slot])
+        context, finished = None, NULL
+        if self._context:
+            context = f.field(frame, len(pointers) + 2, "ptr").get()
+            finished = f.field(frame, len(pointers) + 3).pointer
+        e = Evaluator(self._unit, f, self._target, pointers)
+        return Worker(e, own, context, tasks, _Job(job, slot, finished))
 
-    def _launch(self, tasks_function: Function, tasks: int, threads: int, stride: int) -> None:
+    def _launch(self, function: Function, tasks: Tasks, stride: int) -> None:
         f = self.f
-        first = f.offset(self._scratch, self._shared_bytes) if stride else Value("ptr", "null")
+        first = f.offset(self._scratch, self._shared_bytes) if stride else NULL
         fields = [first, as_value(stride), *self._pointers.values()]
+        fields += [self._context, as_value(0)] if self._context else []
         frame = f.stack(f"[{len(fields)} x ptr]", "frame", 8)
         for number, value in enumerate(fields):
             f.field(frame, number, value.type).set(value)
-        pool.launch(self.unit, f, tasks_function.pointer, frame, tasks, threads)
+        pool.launch(self._unit, f, function.pointer, frame, tasks.total, tasks.threads)

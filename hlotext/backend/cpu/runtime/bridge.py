@@ -55,19 +55,19 @@ class BridgeWriter:
     def _write_check(self) -> None:
         f = self._unit.function("fits", parameters(array="ptr", wanted="ptr", type="ptr"), "i1")
         array, wanted, array_type = f.parameters
-        f.give_if(f.compare("ne", f.load("ptr", f.offset(array, TYPE)), array_type), 0)
-        f.give_if(
+        f.return_if(f.compare("ne", f.load("ptr", f.offset(array, TYPE)), array_type), 0)
+        f.return_if(
             f.compare("ne", f.load("ptr", f.offset(array, DTYPE)), f.field(wanted, 0, "ptr").get()),
             0,
         )
         rank = f.cast("sext", f.load("i32", f.offset(array, RANK)), "i64")
-        f.give_if(f.compare("ne", rank, f.field(wanted, 1).get()), 0)
+        f.return_if(f.compare("ne", rank, f.field(wanted, 1).get()), 0)
         flags = f.binary("and", f.load("i32", f.offset(array, FLAGS)), _PLAIN)
-        f.give_if(f.compare("ne", flags, _PLAIN), 0)
+        f.return_if(f.compare("ne", flags, _PLAIN), 0)
         dims, sizes = f.load("ptr", f.offset(array, DIMS)), f.field(wanted, 2, "ptr").get()
         with f.loop(0, rank, may_be_empty=True) as axis:
-            f.give_if(f.compare("ne", f.field(dims, axis).get(), f.field(sizes, axis).get()), 0)
-        f.give(1)
+            f.return_if(f.compare("ne", f.field(dims, axis).get(), f.field(sizes, axis).get()), 0)
+        f.ret(1)
 
     def _write_run(self) -> None:
         """Returns the status. With any but 0, an exception is set."""
@@ -86,11 +86,11 @@ class BridgeWriter:
         status = f.call("i32", RUN, field(Field.PROGRAM), table)
         with f.when(unlocks):
             self._python(f, "void", "PyEval_RestoreThread", thread.get())
-        f.give_if(f.compare("eq", status, Status.OK), status)
+        f.return_if(f.compare("eq", status, Status.OK), status)
         with f.when(lacks_memory := f.compare("eq", status, Status.NO_MEMORY)):
             self._python(f, "ptr", "PyErr_NoMemory")
-        f.give_if(lacks_memory, status)
-        f.give(f.call("i32", RAISE, NULL))
+        f.return_if(lacks_memory, status)
+        f.ret(f.call("i32", RAISE, NULL))
 
     def _write_call(self) -> None:
         f = self._unit.function(CALL, parameters(self="ptr", passed="ptr", count="i64"), "ptr", "")
@@ -108,7 +108,7 @@ class BridgeWriter:
                 result = self._python(
                     f, "ptr", "PyObject_Vectorcall", field(Field.FALLBACK), passed, count, NULL
                 )
-                f.give_if(constant(True, "i1"), result)
+                f.return_if(constant(True, "i1"), result)
 
         fall_back_unless(f.compare("eq", count, field(Field.PASSED, "i64")))
         made = field(Field.MADE, "i64")
@@ -118,7 +118,7 @@ class BridgeWriter:
             fall_back_unless(f.call("i1", "fits", array, record(number), field(Field.ARRAY_TYPE)))
             f.field(table, number, "ptr").set(f.load("ptr", f.offset(array, DATA)))
         results = self._python(f, "ptr", "PyTuple_New", made)
-        f.give_if(f.compare("eq", results, NULL), NULL)
+        f.return_if(f.compare("eq", results, NULL), NULL)
         with f.loop(count, made, may_be_empty=True) as number:
             array = self._new_array(f, descriptor, record(number))
             self._fail_if(f, f.compare("eq", array, NULL), results)
@@ -126,10 +126,10 @@ class BridgeWriter:
             f.field(table, number, "ptr").set(f.load("ptr", f.offset(array, DATA)))
         status = f.call("i32", "run", descriptor, table)
         self._fail_if(f, f.compare("ne", status, 0), results)
-        f.give_if(f.compare("ne", field(Field.RETURNS_TUPLE, "i64"), 0), results)
+        f.return_if(f.compare("ne", field(Field.RETURNS_TUPLE, "i64"), 0), results)
         only = self._python(f, "ptr", "PySequence_GetItem", results, 0)
         self._python(f, "void", "Py_DecRef", results)
-        f.give(only)
+        f.ret(only)
 
     def _new_array(self, f: Function, descriptor: Value, record: Value) -> Value:
         dtype, sizes = f.field(record, 0, "ptr").get(), f.field(record, 2, "ptr").get()
@@ -143,4 +143,4 @@ class BridgeWriter:
     def _fail_if(self, f: Function, condition: Value, results: Value) -> None:
         with f.when(condition):
             self._python(f, "void", "Py_DecRef", results)
-        f.give_if(condition, NULL)
+        f.return_if(condition, NULL)

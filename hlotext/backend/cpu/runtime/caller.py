@@ -13,7 +13,7 @@ import enum
 from collections.abc import Iterator
 
 from hlotext.backend.cpu.emit.llvm import NULL, Function, Unit, Value, constant, parameters
-from hlotext.backend.cpu.emit.program import Context
+from hlotext.backend.cpu.emit.polling import Context
 from hlotext.backend.cpu.emit.workers import ALIGNMENT
 from hlotext.backend.cpu.runtime.pool import atomic, exchange_if
 from hlotext.backend.cpu.runtime.system import System
@@ -69,7 +69,7 @@ class CallerWriter:
         with f.loop(0, _KEPT_ARENAS) as n, f.when(f.compare("eq", arena.get(), NULL)):
             arena.set(atomic(f, "xchg", f.field(self._arenas, n).pointer, NULL))
         with f.when(f.compare("ne", arena.get(), NULL)):
-            f.give_if(f.compare("uge", f.field(arena.get(), 0).get(), nbytes), arena.get())
+            f.return_if(f.compare("uge", f.field(arena.get(), 0).get(), nbytes), arena.get())
             self._unit.call_external(f, "void", "free", arena.get())
         fresh = self._unit.call_external(
             f, "ptr", "aligned_alloc", ALIGNMENT, f.add(nbytes, ALIGNMENT)
@@ -77,22 +77,22 @@ class CallerWriter:
         with f.when(f.compare("ne", fresh, NULL)):
             System(self._unit, f, self._target).prefer_huge_pages(fresh, nbytes)
             f.field(fresh, 0).set(nbytes)
-        f.give(fresh)
+        f.ret(fresh)
 
     def _write_keep(self) -> None:
         f = self._unit.function("keep_arena", parameters(arena="ptr"))
         with f.loop(0, _KEPT_ARENAS) as n:
             before = exchange_if(f, f.field(self._arenas, n).pointer, NULL, f.parameters[0])
-            f.give_if(f.compare("eq", before, NULL))
+            f.return_if(f.compare("eq", before, NULL))
         self._unit.call_external(f, "void", "free", f.parameters[0])
-        f.give()
+        f.ret()
 
     def _write_free(self) -> None:
         f = self._unit.function(FREE_ARENAS, [], linkage="")
         with f.loop(0, _KEPT_ARENAS) as n:
             arena = atomic(f, "xchg", f.field(self._arenas, n).pointer, NULL)
             self._unit.call_external(f, "void", "free", arena)
-        f.give()
+        f.ret()
 
     def _write_run(self) -> None:
         f = self._unit.function(RUN, parameters(program="ptr", buffers="ptr"), "i32", "")
@@ -105,7 +105,7 @@ class CallerWriter:
         needs_arena = f.compare("ne", nbytes, 0)
         with f.when(needs_arena):
             arena.set(f.call("ptr", "take_arena", nbytes))
-            f.give_if(f.compare("eq", arena.get(), NULL), Status.NO_MEMORY)
+            f.return_if(f.compare("eq", arena.get(), NULL), Status.NO_MEMORY)
         context = f.stack(f"[{len(Context)} x i64]", "context", 8)
         # Python handles signals in its main thread alone, so no other need take its lock to poll.
         thread = System(self._unit, f, self._target).this_thread()
@@ -113,13 +113,14 @@ class CallerWriter:
         f.field(context, Context.POLL, "ptr").set(f.select(is_main, Value("ptr", f"@{POLL}"), NULL))
         f.field(context, Context.TIMER, "ptr").set(field(Record.TIMER))
         f.field(context, Context.SPENT).set(0)
+        f.field(context, Context.STATUS).set(0)
         results = f.offset(buffers, field(Record.ARGUMENTS, "i64"), "ptr")
         memory = (buffers, results, field(Record.CONSTANTS), f.offset(arena.get(), ALIGNMENT))
         with self._keeping_subnormals(f):
             status = f.call("i32", field(Record.ENTRY).ref, *memory, context)
         with f.when(needs_arena):
             f.call("void", "keep_arena", arena.get())
-        f.give(status)
+        f.ret(status)
 
     @contextlib.contextmanager
     def _keeping_subnormals(self, f: Function) -> Iterator[None]:

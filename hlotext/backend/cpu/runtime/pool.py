@@ -77,7 +77,7 @@ def exchange_if(f: Function, pointer: Value, expected: Value, value: Value) -> V
     return f.op(value.type, f"extractvalue {f.op(f'{{{value.type}, i1}}', text)}, 0")
 
 
-def _watch(f: Function, pointer: Value) -> Value:
+def watch(f: Function, pointer: Value) -> Value:
     return f.op("i64", f"load atomic i64, {pointer} seq_cst, align 8")
 
 
@@ -117,9 +117,9 @@ class PoolWriter:
             only_while(f.compare("slt", count, threads))
             run = _line(f, job, f.binary("urem", f.add(slot, count), threads))
             task = atomic(f, "add", run, 1)
-            f.give_if(f.compare("slt", task, f.field(run, 1).get()), task)
+            f.return_if(f.compare("slt", task, f.field(run, 1).get()), task)
             moved.set(f.add(count, 1))
-        f.give(-1)
+        f.ret(-1)
 
     def _write_deal(self) -> None:
         f = self._unit.function("hlotext_deal", parameters(job="ptr", tasks="i64", threads="i64"))
@@ -132,7 +132,7 @@ class PoolWriter:
                     f.binary("udiv", f.multiply(tasks, f.add(slot, number)), threads)
                 )
             f.field(line, 2).set(0)
-        f.give()
+        f.ret()
 
     def _pause(self, f: Function) -> None:
         if self._target.is_x86:
@@ -148,11 +148,11 @@ class PoolWriter:
             with f.loop(0, _MAX_CALLERS, hint="caller") as caller:
                 post = self._post(f, caller)
                 state = f.offset(post, _Post.STATE)
-                with f.when(f.compare("uge", _watch(f, state), _OPEN)):
+                with f.when(f.compare("uge", watch(f, state), _OPEN)):
                     with f.when(f.compare("uge", atomic(f, "add", state, 1), _OPEN)):
                         self._join(f, post, number)
                     atomic(f, "sub", state, 1)
-        f.give(NULL)
+        f.ret(NULL)
 
     def _join(self, f: Function, post: Value, number: Value) -> None:
         def field(name: _Post, type_: str = "i64") -> Value:
@@ -174,14 +174,14 @@ class PoolWriter:
             for field in (_Pool.EPOCH, _Pool.SLEEPERS, _Pool.MUTEX, _Pool.CONDITION)
         )
         with f.repeat("wait") as only_while:
-            now = _watch(f, epoch)
+            now = watch(f, epoch)
             only_while(f.compare("eq", now, seen))
             self._pause(f)
             spins.set(f.add(spins.get(), 1))
             with f.when(f.compare("sgt", spins.get(), _SPINS)):
                 system.lock(mutex)
                 atomic(f, "add", sleepers, 1)
-                with f.when(f.compare("eq", _watch(f, epoch), seen)):
+                with f.when(f.compare("eq", watch(f, epoch), seen)):
                     system.wait(condition, mutex)
                 atomic(f, "sub", sleepers, 1)
                 system.unlock(mutex)
@@ -201,12 +201,12 @@ class PoolWriter:
                 f.call("void", "hlotext_deal", f.offset(post, _Post.JOB), tasks, threads)
                 self._run_together(f, post, work, frame)
                 f.do(f"store atomic i64 0, {post} release, align 8")
-            f.give_if(is_free)
+            f.return_if(is_free)
             taken.set(f.add(taken.get(), f.subtract(others, 1)))
         job = f.stack(f"[{2 * _LINE} x i8]", "job")
         f.call("void", "hlotext_deal", job, tasks, 1)
         f.call("void", work.ref, frame, job, 0)
-        f.give()
+        f.ret()
 
     def _choose_workers(self, f: Function, post: Value, taken: Value, wanted: Int) -> None:
         """Those after the other callers', as far as there are processors, and then theirs."""
@@ -215,7 +215,7 @@ class PoolWriter:
         f.store(workers, f.offset(post, _Post.WORKERS))
         f.store(f.binary("urem", taken, workers), f.offset(post, _Post.FIRST))
         started, is_starting = (f.offset(self._pool, x) for x in (_Pool.STARTED, _Pool.IS_STARTING))
-        with f.when(f.compare("slt", _watch(f, started), workers)):  # noqa: SIM117
+        with f.when(f.compare("slt", watch(f, started), workers)):  # noqa: SIM117
             with f.when(f.compare("eq", atomic(f, "xchg", is_starting, 1), 0)):
                 self._start_workers(f, started, workers)
                 atomic(f, "xchg", is_starting, 0)
@@ -223,10 +223,10 @@ class PoolWriter:
     def _start_workers(self, f: Function, started: Value, workers: Value) -> None:
         """One that cannot be started is done without."""
         system = self._system(f)
-        with f.when(f.compare("eq", _watch(f, started), 0)):
+        with f.when(f.compare("eq", watch(f, started), 0)):
             system.initialise(*(f.offset(self._pool, x) for x in (_Pool.MUTEX, _Pool.CONDITION)))
         with f.repeat("start") as only_while:
-            number = _watch(f, started)
+            number = watch(f, started)
             only_while(f.compare("slt", number, workers))
             system.start_thread(Value("ptr", "@hlotext_worker"), f.cast("inttoptr", number, "ptr"))
             atomic(f, "add", started, 1)
@@ -237,7 +237,7 @@ class PoolWriter:
         f.store(frame, f.offset(post, _Post.FRAME))
         atomic(f, "add", state, _OPEN)
         atomic(f, "add", f.offset(self._pool, _Pool.EPOCH), 1)
-        with f.when(f.compare("ne", _watch(f, f.offset(self._pool, _Pool.SLEEPERS)), 0)):
+        with f.when(f.compare("ne", watch(f, f.offset(self._pool, _Pool.SLEEPERS)), 0)):
             # A sleeper holds the mutex from its last look at the epoch until it waits.
             system.lock(f.offset(self._pool, _Pool.MUTEX))
             system.unlock(f.offset(self._pool, _Pool.MUTEX))
@@ -246,7 +246,7 @@ class PoolWriter:
         atomic(f, "sub", state, _OPEN)
         spins = f.variable(0, "spins")
         with f.repeat("wait") as only_while:
-            only_while(f.compare("ne", _watch(f, state), 0))
+            only_while(f.compare("ne", watch(f, state), 0))
             self._pause(f)
             spins.set(f.add(spins.get(), 1))
             # A worker that takes this long has probably lost its processor.

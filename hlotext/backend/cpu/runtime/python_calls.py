@@ -63,7 +63,7 @@ class PythonCallWriter:
         self._python(f, "i32", "PyDict_SetItem", self._object(FAILURES), key, error.get())
         for reference in (key, type_.get(), error.get(), trace.get()):
             self._python(f, "void", "Py_DecRef", reference)
-        f.give()
+        f.ret()
 
     def _write_poll(self) -> None:
         f = self._unit.function(POLL, [], "i32")
@@ -71,8 +71,8 @@ class PythonCallWriter:
             is_raised = f.compare("ne", self._python(f, "i32", "PyErr_CheckSignals"), 0)
             with f.when(is_raised):
                 f.call("void", "keep_exception")
-        f.give_if(is_raised, Status.INTERRUPTED)
-        f.give(Status.OK)
+        f.return_if(is_raised, Status.INTERRUPTED)
+        f.ret(Status.OK)
 
     def _write_call(self) -> None:
         f = self._unit.function(CALL_PYTHON, parameters(function="ptr", address="ptr"), "i32", "")
@@ -92,14 +92,14 @@ class PythonCallWriter:
                     status.set(self._python(f, "i64", "PyLong_AsLong", given))
             for reference in (given, argument.get()):
                 self._python(f, "void", "Py_DecRef", reference)
-        f.give(f.cast("trunc", status.get(), "i32"))
+        f.ret(f.cast("trunc", status.get(), "i32"))
 
     def _write_raise(self) -> None:
         raising = f = self._unit.function(RAISE, parameters(unused="ptr"), "i32")
         self._python(f, "ptr", "PyObject_Vectorcall", self._object(RAISE_FAILURE), NULL, 0, NULL)
-        f.give(-1)
+        f.ret(-1)
         f = self._unit.function(RAISE_SOON, [], "i1", "")
         thread = System(self._unit, f, self._target).this_thread()
-        f.give_if(f.compare("ne", thread, f.load("i64", Value("ptr", f"@{MAIN_THREAD}"))), 0)
+        f.return_if(f.compare("ne", thread, f.load("i64", Value("ptr", f"@{MAIN_THREAD}"))), 0)
         refusal = self._python(f, "i32", "Py_AddPendingCall", raising.pointer, NULL)
-        f.give(f.compare("eq", refusal, 0))
+        f.ret(f.compare("eq", refusal, 0))

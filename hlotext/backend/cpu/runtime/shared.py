@@ -13,9 +13,10 @@ import numpy as np
 
 from hlotext.backend.cpu.emit.libraries import CALL_PYTHON
 from hlotext.backend.cpu.emit.llvm import Unit
-from hlotext.backend.cpu.emit.micro_kernel import commonest_micros, micro_kernel
+from hlotext.backend.cpu.emit.micro_kernel import micro_kernel
 from hlotext.backend.cpu.emit.transposes import transposer
 from hlotext.backend.cpu.runtime import bridge, caller, machine, pool, python_calls
+from hlotext.backend.cpu.schedule.micro import commonest_micros
 from hlotext.backend.cpu.target import host_target
 from hlotext.ir.attributes import Array
 from hlotext.ir.dtypes import F32

@@ -1,1 +1,82 @@
-"""Decides how each kernel runs on a processor: its tiles, lanes and tasks."""
+"""Decides how each kernel runs on a processor: its tiles, lanes and tasks.
+
+A schedule is data. It is made from a kernel and a target alone, and the emitters only follow it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hlotext.backend.cpu.schedule.fourier import LineBlocks, schedule_fourier
+from hlotext.backend.cpu.schedule.lanes import LaneBlocks, schedule_lanes
+from hlotext.backend.cpu.schedule.nests import NestTasks, schedule_nest
+from hlotext.backend.cpu.schedule.products import ProductTasks, schedule_product, tiled_product
+from hlotext.backend.cpu.schedule.reordering import (
+    ScatterTasks,
+    SortTasks,
+    schedule_scatter,
+    schedule_sort,
+)
+from hlotext.backend.cpu.schedule.rows import RowBlocks, schedule_rows, split_reduction
+from hlotext.kernel.program import Buffer, Fourier, Kernel, Nest, Scatter, Sort, Stage
+from hlotext.target import Target
+
+Phase = NestTasks | ProductTasks | RowBlocks | LaneBlocks | ScatterTasks | SortTasks | LineBlocks
+"""Tasks that threads share. All of them end before the next phase begins."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    kernel: Kernel
+    phases: tuple[Phase, ...]
+    shared: tuple[Buffer, ...]
+    """Scratch memory that passes from one phase to another."""
+
+    @property
+    def cycles(self) -> float:
+        return sum(phase.tasks.cycles for phase in self.phases)
+
+    def __str__(self) -> str:
+        from hlotext.backend.cpu.schedule.printer import print_schedule  # It imports this file.
+
+        return print_schedule(self)
+
+
+def schedule_kernel(kernel: Kernel, target: Target) -> Schedule:
+    if kernel.rows or kernel.has_loops:
+        phases, shared = [_in_blocks(kernel, target)], []
+    else:
+        phases, shared = [_alone(stage, target) for stage in kernel.stages], list(kernel.locals)
+    in_order: list[Phase] = []
+    for phase in phases:
+        in_order.append(phase)
+        for partials in phase.partials if isinstance(phase, RowBlocks | ProductTasks) else ():
+            shared += partials.buffers
+            in_order.append(schedule_nest(partials.finish, target))
+    return Schedule(kernel, tuple(in_order), tuple(shared))
+
+
+def _in_blocks(kernel: Kernel, target: Target) -> Phase:
+    if not kernel.rows:
+        return schedule_lanes(kernel, target)
+    rows = schedule_rows(kernel, target)
+    if not kernel.has_loops or rows.has_products or rows.partials or len(kernel.rows) > 1:
+        return rows
+    lanes = schedule_lanes(kernel, target)
+    # The estimate counts loads and stores, of which lanes in registers save about half.
+    return lanes if lanes.tasks.cycles <= 2 * rows.tasks.cycles else rows
+
+
+def _alone(stage: Stage, target: Target) -> Phase:
+    match stage:
+        case Scatter():
+            return schedule_scatter(stage, target)
+        case Sort():
+            return schedule_sort(stage, target)
+        case Fourier():
+            return schedule_fourier(stage, target)
+    assert isinstance(stage, Nest)
+    if product := tiled_product(stage, target):
+        return schedule_product(product, target)
+    whole = schedule_nest(stage, target)
+    return split_reduction(whole, target) or whole

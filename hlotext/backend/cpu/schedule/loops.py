@@ -1,52 +1,102 @@
-"""Picks a nest's vector axis, by an estimate of the cycles that each choice would take."""
+"""Orders a nest's loops and picks its vector axis, by the cycles that each choice would take."""
 
 from __future__ import annotations
 
 import collections
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
-from hlotext.backend.cpu.emit.evaluator import MAX_SHUFFLED_STRIDE
-from hlotext.backend.cpu.emit.transposes import block_size
-from hlotext.kernel.expr import MATH, Apply, Load
+from hlotext.ir.dtypes import DType
+from hlotext.kernel.expr import MATH, Apply, Expr, Load
 from hlotext.kernel.index import Axis, Dependencies, Index
-from hlotext.kernel.program import Nest
+from hlotext.kernel.program import Nest, Order
+from hlotext.passes import cost
 from hlotext.rounding import ceil_div
 from hlotext.target import Target
 
-_OP_CYCLES = 0.4
-_WEIGHTS = {**dict.fromkeys(MATH, 20), "div": 6, "sqrt": 8, "rem": 20}
+MAX_SHUFFLED_STRIDE = 4
+"""Up to this stride, loading the whole span and picking lanes beats a gather."""
+TILE = 64
+"""The side of a transposed tile: 16 KiB of f32, half of a first-level cache."""
+LONGEST_CHAIN = 256
+"""The most terms that one float accumulator takes. An f32 sum of like values is then good to about
+1e-6, and the subtotal's own addition costs under 1%."""
+
+_MAX_TILES = 4
+"""They live on the stack."""
+_MAX_WIDTH = 64
+"""Lanes. With more, a vector of preds no longer fits a register."""
+_WEIGHTS = {
+    **dict.fromkeys([*MATH, "rem"], cost.TRANSCENDENTAL),
+    "div": cost.DIVISION,
+    "sqrt": cost.ROOT,
+}
 _ACROSS_LANES_CYCLES = 8
+"""For the shuffles that combine a vector's lanes."""
+_TILE_CYCLES = 4
+"""For a vector that is loaded, transposed, stored and loaded again."""
 _LIGHT_WORK = 12
+"""Operations. The processor overlaps several rounds of a body this short by itself."""
+_LONG_WORK = 40
+"""A reduction's body with more than this already hides the latency of its accumulator."""
 _FEW_REPEATS = 8
-_WORTH_WIDENING = 1 << 24
-"""Operations in all. A wider body takes longer to compile."""
+"""So many rows of the other operands stay in the cache beside the largest one's."""
+_WIDENING_FORKS = 400
+"""A wider body takes longer to compile, which pays for work of this many forks' cycles."""
 
 
-class Schedule(NamedTuple):
-    kept: list[Axis]
-    reduced: list[Axis]
+@dataclass(frozen=True)
+class LoopNest:
+    nest: Nest
+    kept: Sequence[Axis]
+    reduced: Sequence[Axis]
     """The loops, outermost first."""
     vector: Axis | None
     width: int
     """Several registers' worth, where that hides latency."""
     cycles: float
-    transposed: Axis | None
-    """An axis along which some loads are contiguous. They go through a transposed tile."""
-    prefetches: bool
+    transposed: Axis | None = None
+    tiled: Sequence[Load] = ()
+    """Loads that are contiguous along the axis `transposed`. They go through a transposed tile."""
+    subtotals: Sequence[tuple[Axis, int]] = ()
+    """Outermost first: each block of this size along this axis is summed by itself."""
+    prefetches: bool = False
     """A long body fills the processor's window, so it no longer reaches the next loads early."""
+    is_unrolled: bool = False
 
 
-def choose_schedule(nest: Nest, counts: Mapping[Axis, int], target: Target) -> Schedule:
+def choose_loops(nest: Nest, counts: Mapping[Axis, int], target: Target) -> LoopNest:
     """`counts` has the number of rounds for the axes that are not whole."""
     model = _Model(nest, counts, target)
-    in_any_order = all(reduction.kind for reduction in nest.reductions)
-    axes = (*nest.axes, *(nest.reduced if in_any_order else ()))
-    candidates = [axis for axis in reversed(axes) if model.counts[axis] > 1]
-    return min(map(model.schedule, [*candidates, None]), key=lambda schedule: schedule.cycles)
+    shared = {Order.ANY: nest.reduced, Order.PARTS: nest.reduced[-1:], Order.SEQUENTIAL: ()}
+    axes = [axis for axis in reversed((*nest.axes, *shared[nest.order])) if model.counts[axis] > 1]
+    return model.finished(min(map(model.loops, [*axes, None]), key=lambda loops: loops.cycles))
 
 
-def is_transposable(load: Load, along: Axis, vector: Axis) -> bool:
+def loops_along(nest: Nest, vector: Axis, width: int, target: Target) -> LoopNest:
+    model = _Model(nest, {}, target)
+    return model.finished(replace(model.loops(vector), width=width, transposed=None))
+
+
+def weight_of(node: Expr) -> int:
+    """As a number of simple ops."""
+    return _WEIGHTS.get(node.op, 1) if isinstance(node, Apply) else 1
+
+
+def transposed_side(dtype: DType, target: Target) -> int:
+    """Of the square that is transposed in registers, of which there may be only 16."""
+    return min(max(target.lanes(dtype), 4), 16)
+
+
+def lanes_for(nests: Sequence[Nest], target: Target) -> int:
+    """Lanes fit the widest type that makes up a quarter of the work."""
+    nodes = {node for nest in nests for node in (*nest.point_nodes, *nest.result_nodes)}
+    sizes = collections.Counter(x.dtype.nbytes for x in nodes if x.depends and not x.dtype.is_pred)
+    common = [size for size, count in sizes.items() if 4 * count >= sizes.total()]
+    return target.vector_bytes // max([*common, 2] if common else [4])
+
+
+def _is_transposable(load: Load, along: Axis, vector: Axis) -> bool:
     stride = load.index.stride(vector)
     is_far = stride is not None and abs(stride) > MAX_SHUFFLED_STRIDE
     return is_far and load.guard is None and load.index.stride(along) == 1
@@ -54,64 +104,68 @@ def is_transposable(load: Load, along: Axis, vector: Axis) -> bool:
 
 class _Model:
     def __init__(self, nest: Nest, counts: Mapping[Axis, int], target: Target) -> None:
-        self._nest, self._target = nest, target
+        self._nest, self._target, self._lanes = nest, target, lanes_for([nest], target)
         self.counts = {axis: counts.get(axis, axis.extent) for axis in (*nest.axes, *nest.reduced)}
         self._loads = list(dict.fromkeys(nest.loads()))
         self._work: collections.Counter[Dependencies] = collections.Counter()
-        sizes: collections.Counter[int] = collections.Counter()
         for node in dict.fromkeys([*nest.point_nodes, *nest.result_nodes]):
             if isinstance(node, Apply):
-                self._work[node.depends] += _WEIGHTS.get(node.op, 1)
-            if node.depends and not node.dtype.is_pred:
-                sizes[node.dtype.nbytes] += 1
-        # Lanes fit the widest type that makes up a fair part of the work.
-        common = [size for size, count in sizes.items() if 4 * count >= sizes.total()]
-        self._lanes = target.vector_bytes // max([*common, 2] if common else [4])
+                self._work[node.depends] += weight_of(node)
 
-    def schedule(self, vector: Axis | None) -> Schedule:
-        nest = self._nest
+    def loops(self, vector: Axis | None) -> LoopNest:
         kept, reduced = (
-            sorted(axes, key=lambda axis: axis is vector) for axes in (nest.axes, nest.reduced)
+            sorted(axes, key=lambda axis: axis is vector)
+            for axes in (self._nest.axes, self._nest.reduced)
         )
         if vector in reduced:
             kept.sort(key=self._repeats_largest_load)
-        rounds, total = dict[object, int](), 1
+        transposed = self._transposed(kept, vector)
+        cycles = self._cycles(kept, reduced, vector, transposed)
+        return LoopNest(self._nest, kept, reduced, vector, self._width(vector), cycles, transposed)
+
+    def finished(self, loops: LoopNest) -> LoopNest:
+        """With what does not bear on the choice of a vector axis."""
+        return replace(
+            loops,
+            tiled=self._tiled(loops.transposed, loops.vector),
+            subtotals=self._subtotals(loops),
+            prefetches=self._work_along(loops.vector) > _LIGHT_WORK,
+        )
+
+    def _cycles(
+        self, kept: list[Axis], reduced: list[Axis], vector: Axis | None, transposed: Axis | None
+    ) -> float:
+        nest, rounds, total = self._nest, dict[object, int](), 1
         for axis in (*kept, *reduced):
             total *= ceil_div(self.counts[axis], self._lanes if axis is vector else 1)
             rounds[axis] = total
         results = rounds[kept[-1]] if kept else 1
 
         def times(depends: Dependencies) -> int:
-            return max(
-                (rounds.get(x, 1 if isinstance(x, Axis) else results) for x in depends), default=1
-            )
+            """How often the innermost loop that a value changes with comes round."""
+            counts = (rounds.get(x, 1 if isinstance(x, Axis) else results) for x in depends)
+            return max(counts, default=1)
 
-        transposed = self._transposed(kept, vector)
-        cycles = sum(_OP_CYCLES * work * times(depends) for depends, work in self._work.items())
-        for load in self._loads:
-            is_tiled = vector and transposed and is_transposable(load, transposed, vector)
-            cost = (
-                4
-                if is_tiled
-                else self._access(
-                    load.index, vector, load.guard is not None and vector in load.guard.depends
-                )
-            )
-            cycles += cost * times(load.depends)
+        cycles = cost.OP_CYCLES * sum(n * times(depends) for depends, n in self._work.items())
+        cycles += sum(self._load(x, vector, transposed) * times(x.depends) for x in self._loads)
         for stores, count in ((nest.stores, total), (nest.results, results)):
             cycles += sum(2 * count * self._access(store.index, vector) for store in stores)
-        cycles += len(nest.reductions) * (
-            total + results * _ACROSS_LANES_CYCLES * (vector in reduced)
-        )
-        is_long = self._work_along(vector) > _LIGHT_WORK
-        return Schedule(kept, reduced, vector, self._width(vector), cycles, transposed, is_long)
+        combining = total + results * _ACROSS_LANES_CYCLES * (vector in reduced)
+        return cycles + sum(len(r.accumulators) ** 2 for r in nest.reductions) * combining
 
     def _repeats_largest_load(self, axis: Axis) -> bool:
         """Such an axis is better as an inner loop, which finds the load's row in the cache."""
         largest = max(self._loads, key=lambda load: load.buffer.nbytes, default=None)
         return largest is not None and axis not in largest.depends and axis.extent <= _FEW_REPEATS
 
+    def _load(self, load: Load, vector: Axis | None, transposed: Axis | None) -> float:
+        if vector and transposed and _is_transposable(load, transposed, vector):
+            return _TILE_CYCLES
+        is_masked = load.guard is not None and vector in load.guard.depends
+        return self._access(load.index, vector, is_masked)
+
     def _access(self, index: Index, vector: Axis | None, is_masked: bool = False) -> float:
+        """A cycle for a vector, and one and a half for each piece that must be put in its place."""
         stride = index.stride(vector) if vector else 0
         if vector is None or stride == 1 or (stride == 0 and not is_masked):
             return 1.0 if stride else 0.5
@@ -123,12 +177,31 @@ class _Model:
         if vector is None or self._nest.reductions:
             return None
         for load in self._loads:
-            least = block_size(load.dtype, self._target)
+            least = transposed_side(load.dtype, self._target)
             for axis in kept[:-1]:
                 is_large = min(self.counts[axis], self.counts[vector]) >= least
-                if is_large and is_transposable(load, axis, vector):
+                if is_large and _is_transposable(load, axis, vector):
                     return axis
         return None
+
+    def _tiled(self, along: Axis | None, vector: Axis | None) -> list[Load]:
+        if along is None or vector is None:
+            return []
+        side = min(along.extent, vector.extent)
+        loads = [x for x in self._loads if side >= transposed_side(x.dtype, self._target)]
+        return [x for x in loads if _is_transposable(x, along, vector)][:_MAX_TILES]
+
+    def _subtotals(self, loops: LoopNest) -> list[tuple[Axis, int]]:
+        """A tree of sums, whose error grows with its height rather than with its terms."""
+        is_float_sum = any(reduction.is_float_sum for reduction in self._nest.reductions)
+        found, chain = list[tuple[Axis, int]](), 1
+        for axis in reversed(loops.reduced if is_float_sum else ()):
+            step = loops.width if axis is loops.vector else 1
+            while chain * ceil_div(self.counts[axis], step) > LONGEST_CHAIN:
+                step, chain = step * (LONGEST_CHAIN // chain), 1
+                found.append((axis, step))
+            chain *= ceil_div(self.counts[axis], step)
+        return found[::-1] if self._nest.order is Order.ANY else []
 
     def _work_along(self, vector: Axis | None) -> int:
         work = sum(count for depends, count in self._work.items() if vector in depends)
@@ -136,21 +209,25 @@ class _Model:
 
     def _registers(self, vector: Axis) -> int:
         """How many independent vectors a round takes, so that none waits for its own last step."""
-        work, nest = self._work_along(vector), self._nest
+        work, nest, target = self._work_along(vector), self._nest, self._target
         if any(self._access(load.index, vector) > 2 for load in self._loads):
             return 1
-        is_heavy = work > 2 * _LIGHT_WORK and work * nest.points >= _WORTH_WIDENING
-        if is_heavy and len(nest.reductions) <= (1 if self._target.has_few_registers else 0):
+        if vector in nest.reduced and nest.order is Order.PARTS:
+            return 2
+        is_heavy = (
+            work > 2 * _LIGHT_WORK and work * nest.points >= _WIDENING_FORKS * target.fork_cycles
+        )
+        if is_heavy and len(nest.reductions) <= (1 if target.has_few_registers else 0):
             return 4
         if nest.reductions:
-            return 4 if work <= _LIGHT_WORK and len(nest.reductions) < 3 else 2 if work <= 40 else 1
-        return 2 if work <= 4 else 1
+            is_light = work <= _LIGHT_WORK and len(nest.reductions) < 3
+            return 4 if is_light else 2 if work <= _LONG_WORK else 1
+        return 2 if work <= _LIGHT_WORK // 3 else 1
 
     def _width(self, vector: Axis | None) -> int:
         if vector is None:
             return 1
-        registers = self._registers(vector)
-        count = self.counts[vector]
+        registers, count = self._registers(vector), self.counts[vector]
         while registers > 1 and count < self._lanes * registers:
             registers //= 2
-        return min(self._lanes * registers, 64, 1 << (count - 1).bit_length())
+        return min(self._lanes * registers, _MAX_WIDTH, 1 << (count - 1).bit_length())

@@ -1,14 +1,14 @@
-"""Chooses a product's panels, strips and tiles, and which factors are read in place."""
+"""Chooses a product's panels, strips and tiles, and which factors are read in place.
+
+docs/architecture.md has the picture.
+"""
 
 from __future__ import annotations
 
-from hlotext.backend.cpu.emit.micro_kernel import (
-    Micro,
-    pass_height,
-    widest_panel,
-)
-from hlotext.backend.cpu.emit.pairs import in_pairs
-from hlotext.backend.cpu.emit.ranges import Grid, balanced
+from dataclasses import dataclass
+
+from hlotext.backend.cpu.schedule.grid import Grid, balanced
+from hlotext.backend.cpu.schedule.micro import Micro, pass_height, widest_panel
 from hlotext.kernel.expr import Load, walk
 from hlotext.kernel.index import Axis
 from hlotext.kernel.products import Product
@@ -16,143 +16,183 @@ from hlotext.kernel.program import volume
 from hlotext.rounding import ceil_div, round_up
 from hlotext.target import Target
 
-_PANEL_BYTES = 256 << 10
-_PATCH_BYTES = 160 << 10
-_TILE_ROWS = 96
-_DEEP_TILE_ROWS = 384
-"""With a sum in several parts the panels are packed again for each tile, so tiles are taller."""
-_STRIDED_DEPTH = 256
-_SHORT_DEPTH = 256
-_FEW_ROWS = 48
-_CACHED_BYTES = 12 << 20
+_LINE_BYTES = 64
 _CACHE_SET_BYTES = 1024
 """Rows a multiple of this apart evict each other from the first-level cache."""
+_LINE_ELEMENTS = 16
+"""A patch's lines start on a vector, and an odd number of cache lines apart."""
+_PLAIN_DEPTH = 4096
+_PRECISE_DEPTH = 1024
+"""A sum that is longer than the former is taken in parts of the latter, for its rounding error."""
 
 
+@dataclass(frozen=True)
 class Tiling:
-    def __init__(
-        self, product: Product, target: Target, tasks: int, rows: Grid | None = None
-    ) -> None:
-        """`rows` are those of a row kernel's block, if the product is a stage of one."""
-        paired = in_pairs(product, target)
-        self.views = paired[1] if paired else None
-        product = paired[0] if paired else product
-        self.product, self.dtype = product, product.left.dtype
-        lanes, reduced = target.lanes(self.dtype), product.nest.reduced
-        self.left_strides = self._left_strides(
-            product.rows[-1] if rows is None else list(rows.sizes)[-1]
-        )
-        if rows is None and len(product.rows) > 1 and product.rows[-1].extent < _TILE_ROWS:
-            self.left_strides = None
-        self._span, self._unrolls = target.micro_tile_width(self.dtype), target.has_few_registers
-        widest = self._span if rows else self._widest()
-        self.panels = Grid.of_volume(
-            product.columns, widest, self._span if widest > self._span else lanes
-        )
-        self.width = round_up(self.panels.volume, lanes)
-        self.micro_rows = pass_height(self.dtype, self.width, target)
-        most = _PANEL_BYTES // (widest * self.dtype.nbytes)
-        self.gathers_by_columns = not self.left_strides and self._left_lies_along_rows()
-        if self.gathers_by_columns or (self.left_strides and self.left_strides[1] != 1):
-            most = _STRIDED_DEPTH
-        self.depths = Grid.of_volume(reduced, volume(reduced) if rows else most, lanes)
-        self.strips = self.tiles = rows or self._strips(tasks)
-        if self.depths.count > 1:
-            self.tiles = self._taller(tasks)
-        self.right_step = self._right_step()
-        self.right_stride = self.right_step if self._reads_right_in_place() else None
+    panels: Grid
+    """Of the columns."""
+    depths: Grid
+    """Of the sum."""
+    strips: Grid
+    """The rows that one call of the micro-kernel takes."""
+    tiles: Grid
+    """The rows that use a panel before the next is packed."""
+    micro: Micro
+    left_steps: tuple[int, int]
+    """Along a row and along the sum, in the left factor or in its patch."""
+    patch: tuple[Grid, int, Grid] | None
+    """Its lines, their stride, and one line. None if the left factor is read in place."""
+    right_step: int | None
+    """Along the sum, if the right factor is a matrix with its columns in a row."""
+    packs_right: bool
 
-    def _widest(self) -> int:
+    @property
+    def width(self) -> int:
+        return self.micro.width
+
+    @property
+    def cut_axis(self) -> Axis:
+        return _cut_axis(self.strips, self.patch is None)
+
+
+def choose_tiling(
+    product: Product, is_paired: bool, target: Target, tasks: int, block: Grid | None, reuse: int
+) -> Tiling:
+    """`block` has the rows of a row kernel, if the product is a stage of one. `reuse` is the number
+    of rows that one packing of the right factor would serve."""
+    return _Tiler(product, target, tasks, block).tiling(is_paired, reuse)
+
+
+def _cut_axis(strips: Grid, is_in_place: bool) -> Axis:
+    """The innermost row axis that a strip does not take whole."""
+    axes = list(strips.sizes)
+    if is_in_place:
+        return axes[-1]
+    return next((a for a in reversed(axes) if strips.sizes[a] < a.extent), axes[0])
+
+
+class _Tiler:
+    def __init__(self, product: Product, target: Target, tasks: int, block: Grid | None) -> None:
+        self._product, self._target, self._tasks, self._block = product, target, tasks, block
+        self._dtype, self._reduced = product.left.dtype, product.nest.reduced
+        self._span = target.micro_tile_width(self._dtype)
+        # 96 rows of sums in the widest panel fill three quarters of a 32 KiB cache.
+        self._strip_rows = target.l1_bytes * 3 // 1024
+        # A factor that is read across its rows touches a line at each step, and may have half.
+        self._short_depth = target.l1_bytes // 2 // _LINE_BYTES
+        self._left_strides = self._strides_in_place()
+        self._widest = self._span if block else self._widest_panel()
+        lanes = target.lanes(self._dtype)
+        multiple = self._span if self._widest > self._span else lanes
+        self._panels = Grid.of_volume(product.columns, self._widest, multiple)
+        self._width = round_up(self._panels.volume, lanes)
+        self._height = pass_height(self._dtype, self._width, target)
+
+    def tiling(self, is_paired: bool, reuse: int) -> Tiling:
+        by_columns = not self._left_strides and self._left_lies_along_rows()
+        depths = self._depths(by_columns)
+        strips = self._block or self._strips(depths)
+        tiles = self._tiles(strips) if depths.count > 1 else strips
+        lines, line = (depths, strips) if by_columns else (strips, depths)
+        stride = round_up(line.volume, _LINE_ELEMENTS) | _LINE_ELEMENTS
+        patch = None if self._left_strides else (lines, stride, line)
+        left_steps = self._left_strides or ((1, stride) if by_columns else (stride, 1))
+        right_step = self._right_step()
+        packs_right = not (right_step and self._reads_right_in_place(right_step, reuse))
+        is_unrolled = self._target.has_few_registers and (packs_right or right_step == self._width)
+        micro = Micro(
+            *(self._dtype, self._height, self._width, is_paired, self._prefetched_lines(strips)),
+            left_step=left_steps[1] if is_unrolled else None,
+        )
+        return Tiling(
+            self._panels, depths, strips, tiles, micro, left_steps, patch, right_step, packs_right
+        )
+
+    def _strides_in_place(self) -> tuple[int, int] | None:
+        """The steps along a row and along the sum, if the left factor can be read where it is."""
+        left, rows = (
+            self._product.left,
+            list(self._block.sizes if self._block else self._product.rows),
+        )
+        has_short_runs = not self._block and len(rows) > 1 and rows[-1].extent < self._strip_rows
+        if not isinstance(left, Load) or left.guard is not None or len(self._reduced) > 1:
+            return None
+        across, along = left.index.stride(rows[-1]), left.index.stride(self._reduced[0])
+        return None if across is None or along is None or has_short_runs else (across, along)
+
+    def _widest_panel(self) -> int:
         """A panel of several passes shares the work of fetching a tile, and of storing one.
 
         Where that work is small, a panel of one pass is better, because it is read in order.
         """
-        rows, depth = volume(self.product.rows), volume(self.product.nest.reduced)
-        is_near = self.left_strides and rows * depth * self.dtype.nbytes <= _CACHED_BYTES
-        if rows <= _FEW_ROWS or (is_near and depth > _SHORT_DEPTH):
+        rows, depth = volume(self._product.rows), volume(self._reduced)
+        is_near = self._left_strides and rows * depth * self._dtype.nbytes <= self._target.l3_bytes
+        if 2 * rows <= self._strip_rows or (is_near and depth > self._short_depth):
             return self._span
-        return widest_panel(self.dtype)
-
-    def _left_strides(self, row: Axis) -> tuple[int, int] | None:
-        """The steps along a row and along the sum, if the left factor can be read in place."""
-        left, reduced = self.product.left, self.product.nest.reduced
-        if not isinstance(left, Load) or left.guard is not None or len(reduced) > 1:
-            return None
-        across, along = left.index.stride(row), left.index.stride(reduced[0])
-        return None if across is None or along is None else (across, along)
+        return widest_panel(self._dtype)
 
     def _left_lies_along_rows(self) -> bool:
         """As a convolution's input does for the gradient of its weights."""
-        product = self.product
+        product = self._product
         loads = [node for node in walk([product.left]) if isinstance(node, Load)]
         across, along = (
             sum(x.buffer.size for x in loads if x.index.stride(axes[-1]) == 1)
-            for axes in (product.rows, product.nest.reduced)
+            for axes in (product.rows, self._reduced)
         )
-        return across > along and product.rows[-1].extent >= 8
+        return across > along and 2 * product.rows[-1].extent >= _LINE_ELEMENTS
+
+    def _depths(self, by_columns: bool) -> Grid:
+        """A panel takes half of the second-level cache."""
+        most, depth = (
+            self._target.l2_bytes // 2 // (self._widest * self._dtype.nbytes),
+            volume(self._reduced),
+        )
+        if by_columns or (self._left_strides and self._left_strides[1] != 1):
+            most = self._short_depth
+        if depth > _PLAIN_DEPTH and self._dtype.is_float:
+            most = min(most, _PRECISE_DEPTH)
+        return Grid.of_volume(
+            self._reduced, depth if self._block else most, self._target.lanes(self._dtype)
+        )
+
+    def _rows_per_task(self) -> int:
+        others = volume(self._product.batch) * self._panels.count
+        return max(
+            ceil_div(volume(self._product.rows), ceil_div(self._tasks, others)), self._height
+        )
+
+    def _strips(self, depths: Grid) -> Grid:
+        rows, most = self._product.rows, min(self._strip_rows, self._rows_per_task())
+        if self._left_strides:
+            last = balanced(rows[-1].extent, most, self._height)
+            return Grid(dict.fromkeys(rows[:-1], 1) | {rows[-1]: last})
+        # A patch has most of the half of the second-level cache that the panel leaves.
+        fitting = self._target.l2_bytes * 5 // 16 // (depths.volume * self._dtype.nbytes)
+        return Grid.of_volume(rows, min(most, max(fitting, 4 * self._height)), self._height)
+
+    def _tiles(self, strips: Grid) -> Grid:
+        """With a sum in several parts the panels are packed again for each tile, so it is tall."""
+        axis, sizes = _cut_axis(strips, bool(self._left_strides)), strips.sizes
+        times = max(1, min(4 * self._strip_rows, self._rows_per_task()) // strips.volume)
+        return Grid(sizes | {axis: balanced(axis.extent, sizes[axis] * times, sizes[axis])})
 
     def _right_step(self) -> int | None:
-        """The step along the sum, if the right factor is a matrix with its columns in a row."""
-        right, reduced = self.product.right, self.product.nest.reduced
+        right, reduced = self._product.right, self._reduced
         if not isinstance(right, Load) or right.guard is not None:
             return None
         step = right.index.stride(reduced[-1]) or 0
         steps = [step * volume(reduced[n + 1 :]) for n in range(len(reduced))]
         is_even = [right.index.stride(axis) for axis in reduced] == steps
-        return step if is_even and right.index.stride(self.product.columns[-1]) == 1 else None
+        return step if is_even and right.index.stride(self._product.columns[-1]) == 1 else None
 
-    def _reads_right_in_place(self) -> bool:
-        """Packing is wasted on what is packed already, and on what few rows use."""
-        columns, rows = self.product.columns, volume(self.product.rows)
-        if not self.right_step or self.panels.sizes[columns[-1]] != self.width:
+    def _reads_right_in_place(self, step: int, reuse: int) -> bool:
+        """Packing is wasted on what is packed already, and on what few passes use."""
+        last = self._product.columns[-1]
+        if self._panels.sizes[last] != self._width:
             return False
-        is_packed = self.right_step == self.width == columns[-1].extent
-        collides = self.right_step * self.dtype.nbytes % _CACHE_SET_BYTES == 0
-        return is_packed or rows <= (2 if collides else 8) * self.micro_rows
+        collides = step * self._dtype.nbytes % _CACHE_SET_BYTES == 0
+        return step == self._width == last.extent or reuse <= (2 if collides else 8) * self._height
 
-    def micro(self, height: int) -> Micro:
-        passes = ceil_div(self.strips.volume, self.micro_rows) * ceil_div(self.width, self._span)
-        lines = ceil_div(self.width * self.dtype.nbytes, 64 * passes) if passes < 3 else 1
-        is_unrolled = self._unrolls and self.right_stride in (None, self.width)
-        step = self.left_steps[1] if is_unrolled else None
-        return Micro(self.dtype, height, self.width, self.views is not None, lines, step)
-
-    @property
-    def patch_shape(self) -> tuple[int, int]:
-        """Lines and their stride. They start on a vector, and fall in different cache sets."""
-        lines, length = self.strips.volume, self.depths.volume
-        if self.gathers_by_columns:
-            lines, length = length, lines
-        return lines, round_up(length, 16) | 16
-
-    @property
-    def left_steps(self) -> tuple[int, int]:
-        """Along a row and along the sum, in the left factor or in its patch."""
-        stride = self.patch_shape[1]
-        return self.left_strides or ((1, stride) if self.gathers_by_columns else (stride, 1))
-
-    def _rows_for(self, tasks: int) -> int:
-        others = volume(self.product.batch) * self.panels.count
-        return max(ceil_div(volume(self.product.rows), ceil_div(tasks, others)), self.micro_rows)
-
-    def _strips(self, tasks: int) -> Grid:
-        """The rows that one call of the micro-kernel takes."""
-        rows, most = self.product.rows, min(_TILE_ROWS, self._rows_for(tasks))
-        if self.left_strides:
-            last = balanced(rows[-1].extent, most, self.micro_rows)
-            return Grid(dict.fromkeys(rows[:-1], 1) | {rows[-1]: last})
-        fitting = _PATCH_BYTES // (self.depths.volume * self.dtype.nbytes)
-        return Grid.of_volume(rows, min(most, max(fitting, 4 * self.micro_rows)), self.micro_rows)
-
-    @property
-    def cut_axis(self) -> Axis:
-        """The innermost row axis that a strip does not take whole."""
-        axes = list(self.strips.sizes)
-        if self.left_strides:
-            return axes[-1]
-        return next((a for a in reversed(axes) if self.strips.sizes[a] < a.extent), axes[0])
-
-    def _taller(self, tasks: int) -> Grid:
-        axis, sizes = self.cut_axis, self.strips.sizes
-        times = max(1, min(_DEEP_TILE_ROWS, self._rows_for(tasks)) // self.strips.volume)
-        return Grid(sizes | {axis: balanced(axis.extent, sizes[axis] * times, sizes[axis])})
+    def _prefetched_lines(self, strips: Grid) -> int:
+        """A strip's passes fetch the next panel between them; few must each fetch more."""
+        passes = ceil_div(strips.volume, self._height) * ceil_div(self._width, self._span)
+        return ceil_div(self._width * self._dtype.nbytes, _LINE_BYTES * passes) if passes < 3 else 1

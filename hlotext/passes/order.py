@@ -5,19 +5,20 @@ from __future__ import annotations
 import heapq
 import itertools
 
-from hlotext.ir import ops
 from hlotext.ir.module import Computation, Instruction
-from hlotext.passes.fusion.roles import updated_operands
+from hlotext.passes.fusion.roles import updates_of
 from hlotext.passes.queries import Effects
 
 
-def schedule(computation: Computation) -> list[Instruction]:
+def running_order(computation: Computation) -> list[Instruction]:
     """The written order, except that an update in place waits for the other readers of its target.
 
     Otherwise the target would have to be copied for them.
     """
     instructions = computation.instructions
-    targets = {i: found for i in instructions if (found := _targets(i))}
+    targets = {
+        i: found for i in instructions if (found := [i.operands[n] for n in updates_of(i).values()])
+    }
     users = computation.users() if targets else {}
     if all(len(users[x]) == 1 for found in targets.values() for x in found):
         return instructions
@@ -43,11 +44,3 @@ def schedule(computation: Computation) -> list[Instruction]:
             if not waits[user]:
                 heapq.heappush(ready, (False, position[user], user))
     return order
-
-
-def _targets(i: Instruction) -> list[Instruction]:
-    if not isinstance(i.op, ops.Fusion):
-        return list(i.operands[: updated_operands(i)])
-    root = i.op.calls.root
-    inner = [x.op for x in root.operands[: updated_operands(root)]]
-    return [i.operands[op.number] for op in inner if isinstance(op, ops.Parameter)]

@@ -1,16 +1,31 @@
-"""The arithmetic and the memory traffic of one instruction."""
+"""The cost model: an instruction's arithmetic, its memory traffic, and the time that they take.
+
+Fusion, the schedules and the tools all take their figures from here.
+"""
 
 from __future__ import annotations
 
 import math
 import re
+from collections.abc import Callable
 
 from hlotext.ir import ops
+from hlotext.ir.dtypes import F32
 from hlotext.ir.module import Computation, Instruction
 from hlotext.ir.ops.base import Trait
+from hlotext.ir.ops.elementwise import Transcendental
 from hlotext.ir.shapes import Shape
 from hlotext.passes.fusion import roles
 from hlotext.passes.loops.state import trip_count
+from hlotext.target import Target
+
+OP_CYCLES = 0.4
+"""For one simple op on a vector: a core starts two or three of them in a cycle."""
+BYTES_PER_CYCLE = 12
+"""What one core streams from its outer caches."""
+DIVISION, ROOT, GATHER, TRANSCENDENTAL = 6, 8, 10, 20
+"""As numbers of simple ops, from their throughput on AVX2. A complex op is several real ones."""
+_COMPLEX = 6
 
 VIEWS = (
     *(ops.Parameter, ops.Constant, ops.Tuple, ops.GetTupleElement, ops.Bitcast, ops.Reshape),
@@ -26,13 +41,38 @@ def rounds_of(loop: Instruction) -> int | None:
     return loop.config.trip_count if counted is None else counted
 
 
-def flops(i: Instruction) -> int:
-    """A multiplication and an addition are one each, and so is a transcendental function."""
+def weight(i: Instruction) -> int:
+    """One element of an op that has no loop of its own, as a number of simple ops."""
+    if type(i.op) in roles.MOVEMENT:
+        return 0
+    if isinstance(i.op, ops.Gather | ops.Reduce):
+        return GATHER
+    is_long = isinstance(i.op, Transcendental | ops.Power | ops.Remainder | ops.Atan2)
+    real = TRANSCENDENTAL if is_long else DIVISION if isinstance(i.op, ops.Divide) else 1
+    return real * (_COMPLEX if i.dtype.is_complex else 1)
+
+
+def cycles(i: Instruction, target: Target) -> float:
+    """On one thread, with full vectors."""
+    arithmetic = flops(i, weight) * OP_CYCLES / target.lanes(F32)
+    return max(arithmetic, bytes_moved(i) / BYTES_PER_CYCLE)
+
+
+def flops(i: Instruction, weigh: Callable[[Instruction], int] = lambda _: 1) -> int:
+    """A multiplication and an addition are one each. A loop of unknown length counts once."""
     op, leaves = i.op, i.shape.leaves()
     size = leaves[0].size if leaves else 0
+
+    def total(computation: Computation) -> int:
+        return sum(flops(x, weigh) for x in computation.instructions)
+
     match op:
         case ops.Fusion():
-            return _total(op.calls)
+            return total(op.calls)
+        case ops.While():
+            return (rounds_of(i) or 1) * total(op.body)
+        case ops.Conditional():
+            return max(map(total, op.branch_computations))
         case ops.Contraction():
             return 2 * size * math.prod(i.operands[0].dims[a] for a in op.lhs_contracting_dims)
         case ops.Convolution():
@@ -44,13 +84,13 @@ def flops(i: Instruction) -> int:
                 // max(1, kernel.dims[op.dim_labels.kernel_output_feature])
             )
         case ops.Reduce() | ops.Map():
-            return i.operands[0].array.size * _total(op.to_apply)
+            return i.operands[0].array.size * total(op.to_apply)
         case ops.ReduceWindow():
-            return size * math.prod(w.size for w in op.window) * _total(op.to_apply)
+            return size * math.prod(w.size for w in op.window) * total(op.to_apply)
         case ops.SelectAndScatter():
             return i.operands[1].array.size * math.prod(w.size for w in op.window)
         case ops.Scatter():
-            return i.operands[-1].array.size * _total(op.to_apply)
+            return i.operands[-1].array.size * total(op.to_apply)
         case ops.Sort():
             return size * (leaves[0].dims[op.dimensions[0]] - 1).bit_length()
         case ops.Fft():
@@ -59,7 +99,7 @@ def flops(i: Instruction) -> int:
             return size * i.operands[0].dims[-1] // (3 if isinstance(op, ops.Cholesky) else 1)
         case ops.CustomCall() if re.search("gemm|matmul", op.custom_call_target):
             return 2 * size * _library_depth(i, op)
-    return size if Trait.ELEMENTWISE in op.traits else 0
+    return size * weigh(i) if Trait.ELEMENTWISE in op.traits else 0
 
 
 def _library_depth(i: Instruction, op: ops.CustomCall) -> int:
@@ -69,10 +109,6 @@ def _library_depth(i: Instruction, op: ops.CustomCall) -> int:
         return 0
     dims = i.operands[0].shape.leaves()[0].dims
     return math.prod(dims[a] for a in map(int, re.findall(r"\d+", axes[1])) if a < len(dims))
-
-
-def _total(computation: Computation) -> int:
-    return sum(map(flops, computation.instructions))
 
 
 def bytes_moved(i: Instruction) -> int:

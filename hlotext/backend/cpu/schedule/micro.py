@@ -1,0 +1,50 @@
+"""The shapes of the micro-kernel, the innermost loop of matrix multiplication."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from hlotext.ir.dtypes import F32, DType
+from hlotext.target import Target
+
+_PANEL_ROW_BYTES = 256
+"""Four AVX-512 registers."""
+_MAX_HEIGHT = 8
+"""Each row has a pointer, and x86 has no registers for more."""
+
+
+class Micro(NamedTuple):
+    dtype: DType
+    height: int
+    width: int
+    is_paired: bool = False
+    """Each element of a factor is two 16-bit ones, and both products go into the sum."""
+    prefetched_lines: int = 1
+    """For each step of the sum. Later passes fetch the following lines."""
+    left_step: int | None = None
+    """With few registers a step is so short that the loop's own instructions hold it up.
+
+    Given this constant, and with a right step of `width`, the loop is unrolled.
+    """
+
+    @property
+    def name(self) -> str:
+        lines = f".ahead{self.prefetched_lines}" * (self.prefetched_lines != 1)
+        kind = ".pairs" * self.is_paired + lines + f".step{self.left_step}" * bool(self.left_step)
+        return f"multiply.{self.dtype}.{self.height}x{self.width}{kind}"
+
+
+def widest_panel(dtype: DType) -> int:
+    return _PANEL_ROW_BYTES // dtype.nbytes
+
+
+def pass_height(dtype: DType, width: int, target: Target) -> int:
+    """The rows of sums that fit three quarters of the registers, for a panel of this width."""
+    vectors = min(width, target.micro_tile_width(dtype)) // target.lanes(dtype)
+    return min(target.registers * 3 // 4 // vectors, _MAX_HEIGHT)
+
+
+def commonest_micros(target: Target) -> list[Micro]:
+    widths = {target.micro_tile_width(F32), widest_panel(F32)}
+    step = 1 if target.has_few_registers else None
+    return [Micro(F32, pass_height(F32, x, target), x, left_step=step) for x in sorted(widths)]

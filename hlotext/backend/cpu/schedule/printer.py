@@ -1,0 +1,93 @@
+"""A schedule as text: the kernel's own, with each loop as it will run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from hlotext.backend.cpu.schedule import Phase, Schedule
+from hlotext.backend.cpu.schedule.fourier import LineBlocks
+from hlotext.backend.cpu.schedule.lanes import LaneBlocks
+from hlotext.backend.cpu.schedule.loops import TILE, LoopNest
+from hlotext.backend.cpu.schedule.nests import NestTasks
+from hlotext.backend.cpu.schedule.products import ProductTasks, TiledProduct
+from hlotext.backend.cpu.schedule.reordering import ScatterLoops, ScatterTasks, SortTasks
+from hlotext.backend.cpu.schedule.rows import RowBlocks
+from hlotext.backend.cpu.schedule.stages import Leaf
+from hlotext.kernel import printer
+from hlotext.kernel.index import Axis
+from hlotext.kernel.printer import declared, nested
+from hlotext.kernel.program import Buffer
+
+
+def print_schedule(schedule: Schedule) -> str:
+    lines = [*_declarations("shared", schedule.shared)]
+    lines += [line for phase in schedule.phases for line in _phase(phase)]
+    return "\n".join(nested(printer.heading(schedule.kernel), lines)) + "\n"
+
+
+def _declarations(place: str, buffers: Iterable[Buffer]) -> Iterator[str]:
+    return (f"{place} {declared(buffer)}" for buffer in buffers)
+
+
+def _phase(phase: Phase) -> Iterator[str]:
+    match phase:
+        case NestTasks():
+            each = f", each {phase.grid}" * (phase.grid.count > 1)
+            return nested(f"{phase.tasks}{each}", _leaf(phase.loops))
+        case ProductTasks():
+            parts = f" in {phase.part.extent} parts of the sum" * (phase.part.extent > 1)
+            return nested(f"{phase.tasks}, each a tile{parts}", _leaf(phase.tiled))
+        case RowBlocks():
+            stages = nested(f"for blocks of {phase.block} rows", printer.block(phase.stages, _leaf))
+            body = [*printer.block(phase.prologue, _leaf), *stages]
+            return nested(
+                f"{phase.tasks}, each {phase.grid}",
+                [*_declarations("block of", phase.locals), *body],
+            )
+        case LaneBlocks():
+            lines = [
+                *_declarations("stack", phase.on_stack),
+                *_declarations("private", phase.in_scratch),
+            ]
+            each = f", each {phase.span} blocks of {phase.block} lanes" * (phase.block > 1)
+            return nested(f"{phase.tasks}{each}", [*lines, *printer.block(phase.stages, _leaf)])
+        case ScatterTasks():
+            each = "with a range of the result" if phase.owners > 1 else str(phase.grid)
+            return nested(f"{phase.tasks}, each {each}", _leaf(phase.loops))
+        case SortTasks():
+            method = "radix" if phase.is_radix else "merge"
+            return nested(
+                f"{phase.tasks}, each {phase.grid}, by {method} sort", printer.leaf(phase.sort)
+            )
+        case LineBlocks():
+            return nested(f"{phase.tasks}, each {phase.grid}", printer.block(phase.stages, _leaf))
+
+
+def _leaf(stage: Leaf) -> Iterator[str]:
+    if isinstance(stage, TiledProduct):
+        return _product(stage)
+    if isinstance(stage, ScatterLoops):
+        return printer.scatter(stage.scatter, _leaf(stage.window))
+    return printer.nest(stage.nest, stage.kept, stage.reduced, lambda axis: _notes(stage, axis))
+
+
+def _notes(loops: LoopNest, axis: Axis) -> list[str]:
+    notes = [f"subtotals of {size}" for along, size in loops.subtotals if along is axis]
+    if loops.transposed and axis in (loops.transposed, loops.vector):
+        notes.append(f"transposed tiles of {TILE}")
+    if axis is loops.vector:
+        notes.append(f"{loops.width} lanes")
+    return notes + ["unrolled"] * loops.is_unrolled
+
+
+def _product(stage: TiledProduct) -> Iterator[str]:
+    t, product = stage.tiling, stage.product
+    yield f"tiles {t.tiles} of strips {t.strips}, panels {t.panels}, depths {t.depths}"
+    factors = ((stage.pack_right, product.right, "right"), (stage.pack_left, product.left, "left"))
+    for packing, value, side in factors:
+        if packing:
+            yield from nested(f"{side} factor, packed", _leaf(packing))
+        else:
+            yield from printer.statement(f"{side} factor, in place: {{}}", value)
+    yield f"sums += {t.micro.name}(left, right)"
+    yield from _leaf(stage.epilogue)

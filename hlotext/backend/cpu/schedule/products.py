@@ -1,0 +1,122 @@
+"""Contractions as tiled matrix multiplication: dots, and convolutions as implicit GEMM.
+
+The right factor is packed into panels a few vectors wide. The left one is read in place if it is a
+plain matrix, and otherwise gathered a patch at a time, so a convolution has no im2col buffer.
+The rest of the nest runs on each finished tile while that is in cache.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from hlotext.backend.cpu.schedule.grid import Grid, Tasks, wanted_tasks
+from hlotext.backend.cpu.schedule.loops import LONGEST_CHAIN, LoopNest, choose_loops
+from hlotext.backend.cpu.schedule.pairs import Views, in_pairs
+from hlotext.backend.cpu.schedule.tiling import Tiling, choose_tiling
+from hlotext.ir.dtypes import F32, F64, S32
+from hlotext.kernel.expr import Expr, Load, Substitution, walk
+from hlotext.kernel.index import Axis
+from hlotext.kernel.partials import Partials
+from hlotext.kernel.products import Product, as_product
+from hlotext.kernel.program import Buffer, Nest, Role, Store, volume
+from hlotext.rounding import ceil_div
+from hlotext.target import Target
+
+_SHORTEST_SIDE = 4
+"""A thinner product uses each loaded element too seldom to gain from tiles."""
+_SHORT_SUM = 64
+"""A sum this short fills no vectors either, so then even two columns are better off in tiles."""
+
+
+@dataclass(frozen=True)
+class TiledProduct:
+    product: Product
+    tiling: Tiling
+    views: Views
+    panel: Buffer
+    patch: Buffer
+    sums: Buffer
+    pack_right: LoopNest | None
+    pack_left: LoopNest | None
+    epilogue: LoopNest
+    repacks: bool
+    """The right factor changes while the kernel runs."""
+    cycles: float
+    """For the rows of one block, in a row kernel."""
+
+
+@dataclass(frozen=True)
+class ProductTasks:
+    tiled: TiledProduct
+    part: Axis
+    """Each part takes a run of the depths, and has partial results of its own."""
+    partials: tuple[Partials, ...]
+    tasks: Tasks
+
+
+def tiled_product(nest: Nest, target: Target, row_axis: Axis | None = None) -> Product | None:
+    """The nest as a product, if that is large enough for tiles and has a type for them."""
+    is_short = bool(nest.reduced) and _SHORTEST_SIDE <= nest.reduced[-1].extent <= _SHORT_SUM
+    # Fewer multiplications than an eighth of the cache has bytes take less time than packing.
+    is_large = nest.points >= target.l1_bytes // 8
+    product = as_product(nest, 2 if is_short else _SHORTEST_SIDE, row_axis) if is_large else None
+    return product if product and product.left.dtype in (F32, F64, S32) else None
+
+
+def schedule_product(product: Product, target: Target) -> ProductTasks:
+    cycles = _cycles(product, target)
+    wanted = wanted_tasks(cycles, target, per_thread=2)  # More tasks would pack more often.
+    tiled = tile_product(product, target, wanted)
+    t = tiled.tiling
+    tiles = volume(product.batch) * t.panels.count * t.tiles.count
+    # Parts keep the chain of additions short, and give work to threads that have no tile.
+    parts = max(ceil_div(t.depths.count, LONGEST_CHAIN), min(target.threads, wanted) // tiles)
+    part = Axis("part", ceil_div(t.depths.count, ceil_div(t.depths.count, parts)))
+    partials = (Partials(product.nest, part, "partial"),) if part.extent > 1 else ()
+    if partials:
+        tiled = replace(tiled, epilogue=_epilogue(partials[0].write, tiled.sums, t, target))
+    return ProductTasks(tiled, part, partials, Tasks.of(tiles * part.extent, cycles, target))
+
+
+def tile_product(
+    product: Product, target: Target, tasks: int = 1, block: Grid | None = None
+) -> TiledProduct:
+    """`block` has the rows of a row kernel, if the product is a stage of one."""
+    rows = volume([*product.batch, *product.rows])
+    cycles = _cycles(product, target) * (block.volume / rows if block else 1)
+    loads = [node for node in walk([product.right]) if isinstance(node, Load)]
+    repacks = any(load.buffer.role is not Role.INPUT for load in loads)
+    reuse = block.volume if block and repacks else volume(product.rows)
+    product, views = (paired := in_pairs(product, target)) or (product, Views())
+    t, dtype = choose_tiling(product, bool(paired), target, tasks, block, reuse), product.left.dtype
+    # The micro-kernel may write a pass of sums past the last row.
+    sums = Buffer("sums", dtype, (t.tiles.volume + t.micro.height) * t.width, Role.LOCAL)
+    panel = Buffer("panel", dtype, t.depths.volume * t.width * t.packs_right, Role.LOCAL)
+    patch = Buffer("patch", dtype, t.patch[0].volume * t.patch[1] if t.patch else 0, Role.LOCAL)
+
+    def packing(value: Expr, buffer: Buffer, lines: Grid, stride: int, line: Grid) -> LoopNest:
+        own = lines.sizes | line.sizes
+        fixed = {axis: 1 for axis in product.nest.axes if axis in value.depends and axis not in own}
+        store = Store(buffer, lines.index(stride) + line.index(), value)
+        return choose_loops(Nest((*fixed, *own), (store,)), fixed | own, target)
+
+    right = packing(product.right, panel, t.depths, t.width, t.panels) if t.packs_right else None
+    left = packing(product.left, patch, *t.patch) if t.patch else None
+    epilogue = _epilogue(product.nest, sums, t, target)
+    return TiledProduct(
+        product, t, views, panel, patch, sums, right, left, epilogue, repacks, cycles
+    )
+
+
+def _epilogue(nest: Nest, sums: Buffer, t: Tiling, target: Target) -> LoopNest:
+    total = Load(sums, t.tiles.index(t.width) + t.panels.index())
+    change = Substitution({}, {nest.reductions[0].accumulators[0]: total})
+    stores = tuple(store.substitute(change) for store in nest.results)
+    counts = dict.fromkeys(nest.axes, 1) | t.tiles.sizes | t.panels.sizes
+    return choose_loops(Nest(nest.axes, stores), counts, target)
+
+
+def _cycles(product: Product, target: Target) -> float:
+    """Two multiply-adds start in each cycle."""
+    vectors = ceil_div(volume(product.columns), target.lanes(product.left.dtype))
+    return volume([*product.batch, *product.rows, *product.nest.reduced]) * vectors / 2

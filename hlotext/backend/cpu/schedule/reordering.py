@@ -1,0 +1,75 @@
+"""Schedules of scatters and sorts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hlotext.backend.cpu.schedule.grid import Grid, Tasks, wanted_tasks
+from hlotext.backend.cpu.schedule.loops import LoopNest, choose_loops
+from hlotext.kernel.axes import simplify_axes
+from hlotext.kernel.expr import Expr, Load, Substitution
+from hlotext.kernel.program import Nest, Scatter, Sort, volume
+from hlotext.rounding import ceil_div
+from hlotext.target import Target
+
+_WINDOW_CYCLES = 10
+"""To read a window's index, test it and find the place."""
+_OWNED_ELEMENTS = 8
+"""Every thread reads all the indices, which pays only if its share of a window is this much."""
+_COMPARISON_CYCLES = 4
+_LEAST_RADIX_LENGTH = 64
+"""A shorter row is merged sooner than the tables of 256 digits are cleared and summed."""
+
+
+@dataclass(frozen=True)
+class ScatterLoops:
+    scatter: Scatter
+    window: LoopNest
+
+    @property
+    def cycles(self) -> float:
+        return volume(self.scatter.axes) * (_WINDOW_CYCLES + volume(self.scatter.window) / 2)
+
+
+@dataclass(frozen=True)
+class ScatterTasks:
+    loops: ScatterLoops
+    grid: Grid
+    owners: int
+    """Tasks that share the result by destination, so that one element's updates stay in order."""
+    tasks: Tasks
+
+
+@dataclass(frozen=True)
+class SortTasks:
+    sort: Sort
+    is_radix: bool
+    grid: Grid
+    tasks: Tasks
+
+
+def scatter_loops(scatter: Scatter, target: Target) -> ScatterLoops:
+    pairs = zip(scatter.current, scatter.targets, strict=True)
+    old: dict[Expr, Expr] = {x: Load(store.buffer, store.index) for x, store in pairs}
+    change = Substitution({}, old)
+    nest = simplify_axes(Nest(scatter.window, tuple(s.substitute(change) for s in scatter.targets)))
+    return ScatterLoops(scatter, choose_loops(nest, {}, target))
+
+
+def schedule_scatter(scatter: Scatter, target: Target) -> ScatterTasks:
+    loops, grid, owners = scatter_loops(scatter, target), Grid({}), 1
+    if scatter.unique:
+        share = ceil_div(volume(scatter.axes), wanted_tasks(loops.cycles, target))
+        grid = Grid.of_volume(scatter.axes, share)
+    elif scatter.corner is not None:
+        most = max(volume(scatter.window) // _OWNED_ELEMENTS, 1)
+        owners = min(wanted_tasks(loops.cycles, target, per_thread=1), most)
+    return ScatterTasks(loops, grid, owners, Tasks.of(grid.count * owners, loops.cycles, target))
+
+
+def schedule_sort(sort: Sort, target: Target) -> SortTasks:
+    rows, length = sort.row.extent, sort.left.extent
+    cycles = rows * length * length.bit_length() * _COMPARISON_CYCLES
+    grid = Grid.of_volume([sort.row], ceil_div(rows, wanted_tasks(cycles, target)))
+    is_radix = sort.is_plain and length >= _LEAST_RADIX_LENGTH
+    return SortTasks(sort, is_radix, grid, Tasks.of(grid.count, cycles, target))

@@ -1,0 +1,190 @@
+"""Takes a block of rows at a time through all the stages, so that it stays in the cache.
+
+A long reduction is scheduled in the same way, with its reduced axis as the rows.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hlotext.backend.cpu.schedule.grid import Grid, Tasks, balanced, wanted_tasks
+from hlotext.backend.cpu.schedule.loops import LONGEST_CHAIN, LoopNest, choose_loops
+from hlotext.backend.cpu.schedule.nests import NestTasks, memory_cycles
+from hlotext.backend.cpu.schedule.products import TiledProduct, tile_product, tiled_product
+from hlotext.backend.cpu.schedule.stages import Leaf, block_cycles
+from hlotext.kernel.index import ZERO, Axis
+from hlotext.kernel.partials import Partials
+from hlotext.kernel.products import Product
+from hlotext.kernel.program import (
+    Block,
+    Buffer,
+    Kernel,
+    Nest,
+    Order,
+    Parallel,
+    Role,
+    all_stages,
+    map_leaves,
+    volume,
+)
+from hlotext.rounding import ceil_div
+from hlotext.target import Target
+
+_PASS_ROWS = 6
+"""The height of the commonest micro-kernel."""
+_PRODUCT_PASSES = (2, 8)
+"""The least and the most in a block. More no longer speed the product up."""
+_REPACKING_PASSES = 32
+"""Where each round of a loop packs a new factor, more rows share that work."""
+_SUMMED_ROWS = 4
+"""The least in a block that adds to column sums, which are loaded and stored once for each."""
+_STREAMED_ROWS = 8
+"""As many streams as the hardware's prefetcher follows well."""
+_WHOLE_VECTORS = 64
+"""A task's rows are a multiple of the widest vector, so that only the last task has a tail."""
+_FEW_RESULTS = 8
+"""With more results than this, threads share the results and not the sum."""
+_LEAST_SPLIT = 64
+"""A shorter axis leaves too little for each part."""
+
+
+@dataclass(frozen=True)
+class RowBlocks:
+    grid: Grid
+    """The rows of a task."""
+    block: int
+    """The rows that are in flight."""
+    locals: Sequence[Buffer]
+    stages: Block[Leaf]
+    part: Axis
+    """The task's number."""
+    partials: Sequence[Partials]
+    """For each sum over all the rows."""
+    prologue: Sequence[LoopNest]
+    """Clears a task's partial results."""
+    tasks: Tasks
+
+    @property
+    def has_products(self) -> bool:
+        return any(isinstance(stage, TiledProduct) for stage in all_stages(self.stages))
+
+
+def schedule_rows(kernel: Kernel, target: Target) -> RowBlocks:
+    return _RowScheduler(kernel, target).schedule(None)
+
+
+def split_reduction(whole: NestTasks, target: Target) -> RowBlocks | None:
+    """The nest with a reduced axis as its outermost loop, if that is better.
+
+    That reads a wide matrix in the order that it lies in memory, and lets threads share a sum.
+    """
+    nest = whole.loops.nest
+    if not nest.reduced or nest.order is Order.SEQUENTIAL:
+        return None
+    axis = max(nest.reduced, key=lambda x: x.extent) if nest.order is Order.ANY else nest.reduced[0]
+    results = ceil_div(
+        volume(nest.axes), whole.loops.width if whole.loops.vector in nest.axes else 1
+    )
+    threads_idle = results < min(wanted_tasks(whole.tasks.cycles, target), _FEW_RESULTS)
+    if nest.order is Order.ANY and _streams_columns(whole.loops, axis, target):
+        block = _STREAMED_ROWS
+    elif threads_idle and axis.extent >= _LEAST_SPLIT:
+        block = axis.extent
+    else:
+        return None
+    return _RowScheduler(Kernel("", [], [], [nest], (axis,)), target).schedule(block)
+
+
+def _streams_columns(loops: LoopNest, axis: Axis, target: Target) -> bool:
+    """Whether vectors of results would walk down a matrix that is wide, large and not gathered."""
+    nest, vector = loops.nest, loops.vector
+    if vector is None or vector not in nest.axes or 2 * axis.extent < _LEAST_SPLIT:
+        return False
+    results, nbytes = volume(nest.axes), nest.reductions[0].init[0].dtype.nbytes
+    is_wide = vector.extent > 2 * loops.width and results < _FEW_RESULTS * vector.extent
+    is_large = nest.points * nbytes > 2 * target.l1_bytes
+    starts = [x for load in nest.loads() for x in load.index.data()]
+    is_gathered = any(not x.depends.isdisjoint(nest.reduced) for x in starts)
+    return is_wide and is_large and not is_gathered and results * nbytes <= target.row_bytes
+
+
+class _RowScheduler:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self._kernel, self._target, self._row = kernel, target, kernel.rows[-1]
+        self._count = volume(kernel.rows)
+        self._nests = [stage for stage in all_stages(kernel.stages) if isinstance(stage, Nest)]
+        self._products = {nest: found for nest in self._nests if (found := self._product(nest))}
+        # Inside a loop, only the test whether any of a block's rows goes on reduces over rows.
+        self._sums = [x for x in kernel.stages if isinstance(x, Nest) and self._row in x.reduced]
+        self._partials: dict[Nest, Partials] = {}
+
+    def schedule(self, block: int | None) -> RowBlocks:
+        block = block or (self._product_block() if self._products else self._plain_block())
+        stages = self._stages(block)
+        cycles = block_cycles(stages) * self._count / block
+        if not self._kernel.has_loops:
+            cycles = max(cycles, sum(map(memory_cycles, self._nests)))
+        span = self._span(block, cycles)
+        grid = Grid(dict.fromkeys(self._kernel.rows[:-1], 1) | {self._row: span})
+        part = Axis("part", grid.count)
+        for number, nest in enumerate(self._sums):
+            first = dict.fromkeys(nest.reduced, ZERO) | {self._row: part.index * span}
+            self._partials[nest] = Partials(nest, part, f"partial{number}", first)
+        if self._sums or span < block:
+            stages = self._stages(block := min(block, span))
+        cleared = [found.clear for nest, found in self._partials.items() if nest.order is Order.ANY]
+        prologue = [choose_loops(nest, {}, self._target) for nest in cleared]
+        partials, tasks = list(self._partials.values()), Tasks.of(grid.count, cycles, self._target)
+        return RowBlocks(grid, block, self._kernel.locals, stages, part, partials, prologue, tasks)
+
+    def _stages(self, block: int) -> Block[Leaf]:
+        cell = Grid(dict.fromkeys(self._kernel.rows[:-1], 1) | {self._row: block})
+
+        def scheduled(nest: Parallel) -> Leaf:
+            assert isinstance(nest, Nest)
+            if nest in self._products:
+                return tile_product(self._products[nest], self._target, block=cell)
+            if found := self._partials.get(nest):
+                nest = found.add if nest.order is Order.ANY else found.write
+            return choose_loops(nest, cell.sizes, self._target)
+
+        return map_leaves(self._kernel.stages, scheduled)
+
+    def _product(self, nest: Nest) -> Product | None:
+        """The nest as a product whose rows are the kernel's."""
+        row, rows = self._row, set(self._kernel.rows)
+        product = tiled_product(nest, self._target, row) if row in nest.axes else None
+        fits = product and {*product.batch, *product.rows} == rows and row in product.rows
+        return product if fits else None
+
+    def _product_block(self) -> int:
+        """The locals have half of the second-level cache, and the panels the rest."""
+        nbytes = sum(b.nbytes for b in self._kernel.locals if b.role is Role.LOCAL)
+        fitting = self._target.l2_bytes // 2 * self._count // max(1, nbytes)
+        least, most = _PRODUCT_PASSES
+        most = _REPACKING_PASSES if self._kernel.has_loops else most
+        rows = min(max(fitting, least * _PASS_ROWS), most * _PASS_ROWS)
+        return balanced(self._row.extent, rows, _PASS_ROWS)
+
+    def _plain_block(self) -> int:
+        """What the stages touch should fill three quarters of the first-level cache at most."""
+        kernel = self._kernel
+        arrays = kernel.locals if kernel.has_loops else {*kernel.read, *kernel.outputs}
+        nbytes = sum(b.nbytes for b in arrays if b.size % self._count == 0)
+        fitting = self._target.l1_bytes * 3 // 4 * self._count // max(1, nbytes)
+        least = _SUMMED_ROWS if self._sums else 1
+        return min(self._row.extent, 1 << max(fitting, least).bit_length() - 1)
+
+    def _span(self, block: int, cycles: float) -> int:
+        """The rows of a task. Each task has its own partial sums, so then there are few."""
+        target, extent = self._target, self._row.extent
+        tasks = wanted_tasks(cycles, target, 2) if self._sums else wanted_tasks(cycles, target)
+        most = ceil_div(self._count, tasks)
+        if any(reduction.is_float_sum for nest in self._sums for reduction in nest.reductions):
+            most = min(most, LONGEST_CHAIN * block)
+        if self._products:
+            return balanced(extent, most, block if most >= block else _PASS_ROWS)
+        multiple = math.gcd(block, _WHOLE_VECTORS) if block < extent else _WHOLE_VECTORS
+        return balanced(extent, most, multiple)

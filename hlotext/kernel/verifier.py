@@ -1,0 +1,135 @@
+"""Checks the kernel IR's rules. A failure is a fault in hlotext, never in the user's module."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from hlotext.ir.dtypes import PRED, U32
+from hlotext.kernel.expr import Expr, Load, walk
+from hlotext.kernel.index import Index
+from hlotext.kernel.program import (
+    Branch,
+    Buffer,
+    Fourier,
+    Kernel,
+    Loop,
+    Nest,
+    Role,
+    Scatter,
+    Sort,
+    Stage,
+    Store,
+    volume,
+)
+
+
+class InvalidKernel(Exception):
+    pass
+
+
+def verify_kernel(kernel: Kernel) -> None:
+    updated = [kernel.outputs[number] for number in kernel.updates]
+    written = _Verifier(kernel).block(kernel.stages, {*kernel.inputs, *updated})
+    for buffer in kernel.outputs:
+        _require(buffer in written, f"{buffer.name} is never written")
+    for buffer in kernel.locals:
+        is_even = buffer.role is not Role.LOCAL or buffer.size % volume(kernel.rows) == 0
+        _require(is_even, f"{buffer.name} has no equal share for each row")
+
+
+def _require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise InvalidKernel(problem)
+
+
+class _Verifier:
+    def __init__(self, kernel: Kernel) -> None:
+        self._rows, self._writable = kernel.rows, {*kernel.outputs, *kernel.locals}
+        self._written: set[Buffer] = set()
+
+    def block(self, stages: Iterable[Stage], written: set[Buffer]) -> set[Buffer]:
+        """Takes and gives the buffers that hold values."""
+        self._written = set(written)
+        for stage in stages:
+            self._stage(stage)
+        return self._written
+
+    def _stage(self, stage: Stage) -> None:
+        _require(not self._rows or isinstance(stage, Nest | Loop | Branch), "a stage has no rows")
+        match stage:
+            case Nest():
+                self._nest(stage)
+            case Scatter():
+                self._values([stage.guard], stage.axes)
+                self._stores(stage.targets, {*stage.axes, *stage.window, *stage.current})
+            case Sort():
+                self._values([stage.less], {stage.row, stage.left, stage.right})
+                self._stores(stage.moves, {stage.row, stage.left, stage.right})
+            case Fourier():
+                _require(
+                    stage.source in self._written, f"{stage.source.name} is read before it is set"
+                )
+                self._written.add(stage.result)
+            case Loop():
+                self._loop(stage)
+            case Branch():
+                _require(stage.selector.dtype is U32, "a branch's selector is no u32")
+                self._values([stage.selector], ())
+                before = self._written
+                self._written = set.intersection(*(self.block(x, before) for x in stage.blocks))
+
+    def _loop(self, loop: Loop[Nest | Scatter | Sort | Fourier]) -> None:
+        for buffer in loop.carried:
+            _require(buffer in self._written, f"{buffer.name} is carried before it is set")
+        before = self.block(loop.condition, self._written)
+        if isinstance(loop.goes_on, Expr):
+            _require(loop.goes_on.dtype is PRED, "a loop's test is no pred")
+            self._values([loop.goes_on], ())
+        self.block(loop.body, before)
+        self._written = before  # There may be no round at all.
+
+    def _nest(self, nest: Nest) -> None:
+        rows, at_point = set(self._rows), {*nest.axes, *nest.reduced}
+        is_whole = rows <= set(nest.axes) or rows <= set(nest.reduced) or not rows & at_point
+        _require(is_whole, "a nest keeps some row axes and not others")
+        for r in nest.reductions:
+            types = {
+                tuple(x.dtype for x in group)
+                for group in (r.accumulators, r.elements, r.combined, r.init, r.inputs)
+            }
+            _require(len(types) == 1, "a reduction's values differ in type")
+            self._values(r.init, nest.axes)
+            self._values(r.inputs, at_point)
+            self._values(r.combined, {*r.accumulators, *r.elements})
+        self._stores(nest.stores, at_point)
+        self._stores(
+            nest.results, {*nest.axes, *(x for r in nest.reductions for x in r.accumulators)}
+        )
+
+    def _stores(self, stores: Collection[Store], bound: Collection[object]) -> None:
+        for store in stores:
+            name = store.buffer.name
+            self._values([store.value, *store.index.data()], bound)
+            _require(store.buffer in self._writable, f"{name} may not be written")
+            _require(store.value.dtype is store.buffer.dtype, f"{name} gets a {store.value.dtype}")
+            _require(store.index.depends <= set(bound), f"an index of {name} has no loop")
+            _in_bounds(store.buffer, store.index)
+        self._written.update(store.buffer for store in stores)
+
+    def _values(self, roots: Iterable[Expr], bound: Collection[object]) -> None:
+        known = set(bound)
+        for node in walk(roots):
+            _require(node.depends <= known, "a value is used outside the loop that gives it")
+            if isinstance(node, Load):
+                _require(
+                    node.buffer in self._written, f"{node.buffer.name} is read before it is set"
+                )
+                if node.guard is None:
+                    _in_bounds(node.buffer, node.index)
+
+
+def _in_bounds(buffer: Buffer, index: Index) -> None:
+    """Ranges are too coarse for an index in which one axis is divided in several ways."""
+    is_exact = len(set(index.terms)) == len(list(index.atoms()))
+    is_inside = index.low >= 0 and index.high < buffer.size
+    _require(is_inside or not is_exact, f"{buffer.name}[{index}] may be out of bounds")
