@@ -115,7 +115,8 @@ class Maker(Emitter):
 
     def add(self, op, *operands, shape=None, name=None):
         shape = shape or op.infer([x.shape for x in operands], None)
-        if operands and any(leaf.size > 4 * self.most for leaf in shape.leaves()):
+        is_new = operands and not isinstance(op, ops.Tuple)
+        if is_new and any(leaf.size > 4 * self.most for leaf in shape.leaves()):
             raise ShapeError("too large to be quick")
         return super().add(op, *operands, shape=shape, name=name)
 
@@ -372,11 +373,17 @@ class Maker(Emitter):
         update = self.random.choice(
             [own, self.add(ops.Reverse(self.axes(x)), own), self.other(sizes, x.dtype)]
         )
-        updated = self.add(ops.DynamicUpdateSlice(), x, update, *self.starts(x))
-        if self.random.random() < 0.75:
-            return updated
-        guard = self.broadcast(self.index((), dtypes.PRED), x.dims)
-        return self.select(guard, *self.shuffled([updated, x]))
+        return self.add(ops.DynamicUpdateSlice(), x, update, *self.starts(x))
+
+    def step_guarded_update(self, x):
+        sides = [x, x]
+        for _ in range(self.random.choice([1, 1, 2, 3])):
+            side = self.random.random() < 0.25
+            update = self.random.choice([self.step_update, self.scattered])
+            sides[side] = update(sides[side]) or sides[side]
+        axes = self.random.choice([(), self.axes(x)])
+        flags = self.index([x.dims[axis] for axis in axes], dtypes.PRED)
+        return self.small(self.select(self.broadcast(flags, x.dims, axes), *self.shuffled(sides)))
 
     def indexing(self, x):
         """A gather and its indices."""
@@ -406,6 +413,9 @@ class Maker(Emitter):
         return self.add(gather, x, indices)
 
     def step_scatter(self, x):
+        return (y := self.scattered(x)) and self.small(y)
+
+    def scattered(self, x):
         if x.dtype.is_float and x.dtype.bits < 32:
             return None  # A narrow float would round differently in each order.
         g, indices = self.indexing(x)
@@ -421,11 +431,7 @@ class Maker(Emitter):
             g.operand_batching_dims,
             g.start_indices_batching_dims,
         )
-        return (
-            self.small(self.add(scatter, x, indices, self.other(dims, x.dtype)))
-            if self.fits(dims)
-            else None
-        )
+        return self.add(scatter, x, indices, self.other(dims, x.dtype)) if self.fits(dims) else None
 
     def reduced(self, x, axes):
         reducer, init = self.combiner(x.dtype)

@@ -163,6 +163,7 @@ LOW_THRESHOLDS = {
     "backend.gpu.streams": {"_WINDOW": 5},
     "plan": {"_LARGE_COPY": 1, "_LEAST_ROUNDS": 2},
     "plan.allocation": {"_LEAST_TEMPORARY_BYTES": 1, "_LEAST_RESULT_BYTES": 1},
+    "passes.algebra.updates": {"_LEAST_RATIO": 0},
     "passes.expand.dilation": {"_LEAST_PRODUCTS": 1},
     "passes.fusion.anchors": {"MAX_KERNEL_SIZE": 12, "_MANY_UPDATES": 2},
     "passes.fusion.roles": {"_LIBRARY_DOT_SIZE": 1},

@@ -15,6 +15,7 @@ from support import (
     assert_same,
     command,
     compile_for,
+    listed,
     low_thresholds,
     require_device,
     whole_numbers,
@@ -112,23 +113,27 @@ def test_a_mutated_example_is_a_module_or_an_error(seed):
 windows = strategies.tuples(
     *(
         strategies.integers(*ends)
-        for ends in ((1, 4), (1, 3), (-2, 4), (-1, 4), (1, 3), (1, 3), (0, 1))
+        for ends in ((1, 6), (1, 3), (-2, 4), (-1, 4), (1, 4), (1, 3), (0, 1))
     )
 )
 
 
-@given(strategies.lists(windows, min_size=2, max_size=2), strategies.booleans())
-def test_a_dilated_convolution_by_phases(dimensions, has_infinity):
+@given(strategies.lists(windows, min_size=2, max_size=2), seeds)
+def test_a_dilated_convolution_by_phases(dimensions, seed):
     window = (
         "size={0}x{7} stride={1}x{8} pad={2}_{3}x{9}_{10} lhs_dilate={4}x{11} "
         "rhs_dilate={5}x{12} rhs_reversal={6}x{13}"
     )
-    (rows, *_), (columns, *_) = dimensions
+    pick, sizes = random.Random(seed), {"0": 7, "1": 4, "b": 2, "f": 6, "i": 3, "o": 4}
+    image, taps, result = ("".join(pick.sample(x, 4)) for x in ("b01f", "01io", "b01f"))
+    own = sizes | {"0": dimensions[0][0], "1": dimensions[1][0]}
     module = hlotext.parse(
-        f"convolution(f32[2,7,4,6] x, f32[{rows},{columns},3,4] w), dim_labels=b01f_01io->b01f, "
+        f"convolution(f32[{listed(map(sizes.get, image))}] x, "
+        f"f32[{listed(map(own.get, taps))}] w), dim_labels={image}_{taps}->{result}, "
         f"feature_group_count=2, window={{{window.format(*dimensions[0], *dimensions[1])}}}"
     )
     x, w = whole_numbers(module)
-    w[0, 0, 0, 0] = np.inf if has_infinity else 1
+    for array in (x, w):
+        array.flat[pick.randrange(array.size)] = pick.choice([1, np.inf])
     with low_thresholds(True):
         assert_same(hlotext.compile(module)(x, w), hlotext.compile(module, "interpreter")(x, w))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import TypeGuard
 
 from hlotext.ir.aliases import Alias
 from hlotext.ir.module import Instruction, Module
 from hlotext.plan.allocation import allocate
-from hlotext.plan.builder import PlanBuilder
+from hlotext.plan.builder import Operand, PlanBuilder
 from hlotext.plan.coalescing import coalesce
 from hlotext.plan.steps import Copy, Loop, Plan, Routines, Step, all_steps
 
@@ -18,10 +18,13 @@ _LEAST_ROUNDS = 4
 
 
 def make_plan(module: Module, routines: Routines, donated: Sequence[Alias] = ()) -> Plan:
-    def build(doubled: set[Instruction]) -> Plan:
-        plan = PlanBuilder(routines, doubled).build(module.entry, donated)
+    def build(doubled: set[Instruction], lent: Container[Operand] | None = None) -> Plan:
+        builder = PlanBuilder(routines, doubled, lent or ())
+        plan = builder.build(module.entry, donated)
         coalesce(plan)
-        return plan
+        # Where handing an array to a conditional took a real copy, its branches only borrow it.
+        copied = {key for key, x, copy in builder.handed_over if x.storage is not copy.storage}
+        return build(doubled, copied) if copied and lent is None else plan
 
     plan = build(set())
     # With two rounds at a time, state that cannot be updated in place goes there and back again.

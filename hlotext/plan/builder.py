@@ -37,6 +37,8 @@ from hlotext.runtime.memory import aligned_block
 
 Tree = Any
 """A Stored, a tuple of trees, or None for a token."""
+Operand = tuple[Instruction, int]
+"""One of the arrays in an instruction's operands."""
 _MOST_PAIRS = 600
 """Of a kernel's inputs and outputs, each of which is searched for a way to share memory."""
 
@@ -47,10 +49,19 @@ def _flat(tree: Tree) -> list[Stored]:
     return [] if tree is None else [tree]
 
 
+def _renamed(tree: Tree, names: dict[Stored, Stored]) -> Tree:
+    return tuple(_renamed(x, names) for x in tree) if type(tree) is tuple else names.get(tree, tree)
+
+
 class PlanBuilder:
-    def __init__(self, routines: Routines, doubled: Container[Instruction]) -> None:
-        """`doubled` are counted loops that take two rounds at a time."""
-        self._routines, self._doubled = routines, doubled
+    def __init__(
+        self, routines: Routines, doubled: Container[Instruction], lent: Container[Operand]
+    ) -> None:
+        """`doubled` are counted loops that take two rounds at a time. `lent` are arrays that a
+        conditional's branches must leave as they are."""
+        self._routines, self._doubled, self._lent = routines, doubled, lent
+        self.handed_over: list[tuple[Operand, Stored, Stored]] = []
+        """The other arrays, each with the copy that the branches own."""
         self._plan = Plan([], [], [])
         self._steps: list[Step] = self._plan.steps
         self._now = 0
@@ -224,12 +235,26 @@ class PlanBuilder:
         """Another name for the same memory, from now on."""
         return _join(array, self._new(array.name, array.nbytes))
 
+    def _hand_over(self, i: Instruction, arrays: list[Stored]) -> dict[Stored, Stored]:
+        """Only one branch runs, so each may update in place what another would have read."""
+        sizes = {leaf.nbytes for leaf in data_leaves(i.shape)}
+        owned = {}
+        for number, x in enumerate(dict.fromkeys(arrays)):
+            if x.nbytes in sizes and x.storage.is_writable and (i, number) not in self._lent:
+                owned[x] = self._copy(x)
+                self.handed_over.append(((i, number), x, owned[x]))
+        return owned
+
     def _conditional(self, i: Instruction, op: ops.Conditional, operands: list[Tree]) -> Tree:
         selector, results = operands[0], list[Stored]()
-        self._read([selector])
+        owned = self._hand_over(i, _flat(tuple(operands[1:])))
+        self._read([selector, *owned.values()])
         self._now += 2
 
         def one_branch(computation: Computation, argument: Tree) -> list[Stored]:
+            own = {x: self._successor(copy) for x, copy in owned.items()}
+            self._now += 2
+            argument = _renamed(argument, own)
             waiting = self._copy_all(_flat(self._computation(computation, [argument])))
             ends = [self._copy(x) for x in waiting]
             for earlier, end in zip(results, ends, strict=False):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hlotext.passes import constant_folding
-from hlotext.passes.algebra import arithmetic, broadcasts, contractions, slices
+from hlotext.passes.algebra import arithmetic, broadcasts, contractions, slices, updates
 from hlotext.passes.rewriter import RuleSet
 
 simplify_algebra = RuleSet(
@@ -11,5 +11,6 @@ simplify_algebra = RuleSet(
     arithmetic.rules,
     broadcasts.rules,
     slices.rules,
+    updates.rules,
     contractions.rules,
 )

@@ -8,6 +8,7 @@ from hlotext.ir import ops
 from hlotext.ir.attributes import Padding, SliceRange
 from hlotext.ir.dtypes import S64
 from hlotext.ir.module import Instruction
+from hlotext.passes.algebra.updates import window_of
 from hlotext.passes.queries import constant_array, integer_value
 from hlotext.passes.rewriter import Rewriter, RuleSet
 
@@ -154,9 +155,7 @@ def scatter_of_one_window(b: Rewriter, root: Instruction, op: ops.Scatter) -> In
     starts: list[Any] = [integer_value(indices)] * len(axes) if array is None else list(array.flat)
     if None in starts:
         return None
-    window = [values.dims[axis] for axis in op.update_window_dims]
-    for axis in op.inserted_window_dims:
-        window.insert(axis, 1)
+    window = window_of(op, values)
     corner = dict.fromkeys(range(len(window)), 0) | dict(zip(axes, map(int, starts), strict=True))
     if not all(0 <= start <= x.dims[axis] - window[axis] for axis, start in corner.items()):
         return None  # A scatter drops such a window, where the other op would move it.
