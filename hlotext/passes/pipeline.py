@@ -97,7 +97,12 @@ PASSES = {
         Pass(
             "collective-expander", "Make collectives blocking and simple", expand_collectives, True
         ),
-        Pass("lapack-expander", "Write small, repeated LAPACK calls as loops", expand_small_lapack),
+        Pass(
+            "lapack-expander",
+            "On a GPU, write small, repeated LAPACK calls as loops",
+            expand_small_lapack,
+            takes_target=True,
+        ),
         Pass("op-expander", "Write the long tail of ops in terms of the core", _expand, True),
         Pass(
             "zero-sized-hlo-elimination",

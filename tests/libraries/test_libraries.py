@@ -75,7 +75,7 @@ def lapack_call(routine, bits, shapes, results, **letters):
 
 
 def assert_expands_to_the_same(module, device, *args):
-    assert "custom-call" not in str(hlotext.optimize(module))
+    assert "custom-call" not in str(hlotext.optimize(module, device="gpu"))
     got, wanted = (compile_for(module, name).run(list(args)) for name in (device, "interpreter"))
     for x, y in zip(got, wanted, strict=True):
         tolerance = 100 * np.finfo(x.dtype).eps if x.dtype.kind == "f" else 0

@@ -1,6 +1,6 @@
 """LU, Cholesky and triangular solves of small matrices as plain HLO, in place of LAPACK calls.
 
-A call goes through Python once for each matrix, which costs far more than a small one's arithmetic.
+This is for a GPU, where a call would visit the host. The CPU has routines of its own for them.
 Factors, and `info` for a singular or indefinite matrix, are those of LAPACK's unblocked routines.
 HLO's own cholesky will not do: it has no `info`, and keeps nothing of a matrix on which it fails.
 """
@@ -18,15 +18,17 @@ from hlotext.ir.shapes import Shape
 from hlotext.libraries import lapack
 from hlotext.libraries.custom_calls import is_registered
 from hlotext.passes.rewriter import Rewriter, RuleSet
+from hlotext.target import Target
 
 _LONGEST_SIDE = 16
+"""Each column takes a few launches, and more of them cost as much as the trip to the host."""
 _LEAST_BATCH = 32
 """Outside a loop, fewer calls take less time than compiling their replacement."""
 
 
-def expand_small_lapack(module: Module) -> bool:
+def expand_small_lapack(module: Module, target: Target) -> bool:
     changed = False
-    for computation in module.computations:
+    for computation in module.computations if target.warp else ():
         rules, least = RuleSet(), _LEAST_BATCH if computation is module.entry else 1
         rules.on(ops.CustomCall)(functools.partial(_expand, least_batch=least))
         changed |= rules.rewrite([computation])

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from hlotext.backend.cpu.emit.batches import write_batch
 from hlotext.backend.cpu.emit.lapack import LapackWriter
 from hlotext.backend.cpu.emit.llvm import Unit, parameters
+from hlotext.backend.cpu.emit.small_matrices import SmallMatrixWriter, is_small
 from hlotext.backend.cpu.emit.sparse import SparseWriter
 from hlotext.ir import ops
 from hlotext.ir.module import Instruction
@@ -67,13 +68,15 @@ class Libraries:
         return self._functions[instruction]
 
     def _generate(self, target: str, instruction: Instruction) -> LibraryFunction:
-        writer: LapackWriter | SparseWriter
+        name = f"{target}.{len(self._functions)}"
+        writer: LapackWriter | SmallMatrixWriter | SparseWriter
         if target == sparse.TARGET:
             writer = SparseWriter(instruction, self._target)
+        elif is_small(call := lapack.LapackCall(target, instruction), self._target):
+            writer = SmallMatrixWriter(self._unit, name, call, self._target)
         else:
             writer = LapackWriter(self._unit, lapack.lapack_call(target, instruction))
             self.addresses[writer.symbol] = lapack.routine_address(writer.call.routine)
             self.importers.append(instruction)
-        name = f"{target}.{len(self._functions)}"
         scratch_bytes = write_batch(self._unit, name, writer, self._target)
         return LibraryFunction(name, scratch_bytes, writer.count * writer.cycles)

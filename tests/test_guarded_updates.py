@@ -1,0 +1,34 @@
+"""An update under a condition costs the update: no round copies the array, so none needs room."""
+
+import pytest
+from support import assert_agrees_with_interpreter, entry
+
+import hlotext
+
+STATE = "s = (s32[], f32[512,64]) parameter(0) i = get-tuple-element(s), index=0 "
+STATE += "x = get-tuple-element(s), index=1"
+WRITE = "dynamic-update-slice(x, row, i, i)"
+ROW = "h = subtract(i, s32[] constant(1)) "
+ROW += "old = f32[1,64] dynamic-slice(x, h, i), dynamic_slice_sizes={1,64} "
+ROW += "row = negate(old)"
+GUARDS = {
+    "select": f"{ROW} y = select(pred[512,64] broadcast(p), f32[512,64] {WRITE}, x)",
+    "first branch": "y = conditional(p, s2, x), true_computation=writes, false_computation=skips",
+    "last branch": "y = conditional(p, x, s2), true_computation=skips, false_computation=writes",
+}
+
+
+@pytest.mark.parametrize("guard", GUARDS)
+def test_no_copy_in_the_loop(guard):
+    helpers = f"""skips {{ x = f32[512,64] parameter(0) }}
+    writes {{ {STATE} {ROW} y = f32[512,64] {WRITE} }}
+    goes_on {{ {STATE} p = compare(i, s32[] constant(50)), direction=LT }}
+    body {{ {STATE} p = pred[] convert(and(i, s32[] constant(3))) s2 = tuple(i, x) {GUARDS[guard]}
+      t = tuple(add(i, s32[] constant(1)), y) }}"""
+    module = entry(
+        "x = f32[512,64] parameter(0) "
+        "y = while(tuple(s32[] constant(0), x)), condition=goes_on, body=body",
+        helpers,
+    )
+    assert hlotext.compile(module).temp_bytes < 4096
+    assert_agrees_with_interpreter(module, "cpu")
