@@ -150,6 +150,6 @@ class SmallMatrixWriter:
             else:
                 nbytes = f.multiply(count, shape.nbytes // call.count)
                 f.call("void", "llvm.memset.p0.i64", buffer, "i8 0", nbytes, "i1 false")
-        f.give()
+        f.ret()
         self.scratch_bytes = round_up(lanes.scratch_bytes, ALIGNMENT)
         return name

@@ -47,4 +47,4 @@ def _elements(
     starts = [f.offset(matrices, f.multiply(size, number), element) for number in numbers]
     with f.loop(0, size, hint="element") as n:
         yield f, f.offset(own, n, a.lanes.type), [f.offset(x, n, element) for x in starts]
-    f.give()
+    f.ret()
