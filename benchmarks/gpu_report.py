@@ -6,7 +6,8 @@ import sys
 import cases
 
 import hlotext
-from hlotext.backend.gpu import nvrtc
+from hlotext.backend.gpu.runtime import nvrtc
+from hlotext.backend.gpu.traffic import launch_count, traffic_of
 from hlotext.compiler import compilation_of
 from hlotext.runtime.executable import Options
 
@@ -16,30 +17,30 @@ def least_bytes(module):
     return sum(x.nbytes for x in [*dict(signature.parameters).values(), *signature.results])
 
 
+def spilled_bytes(program):
+    log = nvrtc.compile_cuda(program.source(), program.target.processor).log
+    return sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+
+
 def main():
     cases.print_head(
-        "workload",
-        "launches",
-        "MiB moved",
-        "over arguments and results",
-        "coalesced",
-        "blocks",
-        "spills",
+        *("workload", "launches", "MiB moved", "over arguments and results"),
+        *("coalesced", "blocks", "spills", "active lanes"),
     )
     spilled = 0
     for name in cases.find(sys.argv[1:]):
         module = hlotext.parse(cases.text_of(name))
         program = compilation_of(module, "gpu", Options()).program
-        steps, log = program.traffic(), nvrtc.compile_cuda(program.source(), "sm_90").log
-        moved = sum(step.runs * step.nbytes for step in steps)
+        steps = traffic_of(program)
+        moved = sum(step.runs * step.nbytes for step in steps) or 1
+        # Both shares are weighted by the bytes that each step moves.
         coalesced = sum(step.runs * step.nbytes for step in steps if step.is_coalesced)
-        spills = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
-        spilled += spills
+        active = sum(step.runs * step.nbytes * step.busy_share for step in steps)
+        spilled += (spills := spilled_bytes(program))
         figures = moved / 2**20, moved / least_bytes(module), f"{coalesced / moved:.0%}"
         blocks = max(steps, key=lambda step: step.nbytes).blocks or "library"
-        cases.print_row(
-            cases.title(name), sum(step.runs for step in steps), *figures, blocks, spills
-        )
+        row = launch_count(program), *figures, blocks, spills, f"{active / moved:.0%}"
+        cases.print_row(cases.title(name), *row)
     return int(bool(spilled))
 
 

@@ -75,7 +75,7 @@ class Compilation:
         if stage in ("kernel", "schedule"):
             return "\n".join(self._texts_of(kernel)[stage] for kernel in self.schedules)
         if stage == "buffer-assignment":
-            return describe_plan(self.plan, self.generator.library_names)
+            return describe_plan(self.plan)
         return self.generator.code(self.program, stage)
 
     def kernel_texts(self) -> dict[Instruction, dict[str, str]]:

@@ -59,6 +59,10 @@ class Target:
         return int(self.processor.removeprefix("sm_"))
 
     @property
+    def multiprocessors(self) -> int:
+        return self.threads
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if "avx512bw" in self.features else 32 if "avx2" in self.features else 16
 
@@ -94,12 +98,12 @@ def gpu_target(
     capability: int = 90, multiprocessors: int = 132, shared_bytes: int = 227 << 10
 ) -> Target:
     """The defaults are an H100's. Work that is cut to fill it also fills any smaller card."""
-    has_tensor_cores = capability >= 80
+    is_ampere = capability >= 80
     return Target(
         "nvptx64",
         f"sm_{capability}",
-        frozenset(["mma"] * has_tensor_cores),
-        libraries=frozenset(["cublas", "cublasLt"] + ["cublas-bf16"] * has_tensor_cores),
+        frozenset(["cooperative", "conditional-nodes"] + ["mma", "tf32"] * is_ampere),
+        libraries=frozenset(["cublasLt"] + ["cublas-bf16"] * is_ampere),
         threads=multiprocessors,
         warp=32,
         has_kernel_loops=False,

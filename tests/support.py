@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import glob
 import os
 import re
 import shutil
@@ -37,12 +38,19 @@ REDUCERS = "".join(
 )
 
 
+SMALL_CARD = gpu_target(multiprocessors=3)
+"""On it a small module takes the paths of a large one."""
+
+
 @functools.cache
 def why_unavailable(device):
+    """Only the lack of a card is a reason. Any other error on the way to one must fail."""
+    if device == "gpu":
+        return None if glob.glob("/dev/nvidia[0-9]*") or os.path.exists("/dev/dxg") else "no GPU"
     try:
         if device.startswith("x86"):
             check_runs_here(find_target(device))
-        elif device.startswith("gpu"):
+        elif device == "gpu-sim":
             hlotext.compile(hlotext.parse("f32[] negate(f32[] x)"), device)
     except hlotext.HloError as error:
         return str(error)
@@ -66,10 +74,14 @@ def needs(program):
 def compile_for(module, device, like=None, **options):
     """An x86 level names the cpu device with that target. The simulator always checks.
 
-    `like` changes fields of a processor's target, as EAGER and SMALL_CACHES do.
+    `like` changes fields of a processor's target, as EAGER and SMALL_CACHES do. With the latter,
+    the simulator has a small card.
     """
     if device.startswith("x86"):
         device, options = "cpu", options | {"cpu": device}
+    if device == "gpu-sim" and (like in SMALL_CACHES or "target" in options):
+        chosen = Options(check_kernels=True, **{"target": SMALL_CARD} | options)
+        return compile_module(module, device, chosen)
     if not like or device != "cpu":
         return hlotext.compile(module, device, check_kernels=device == "gpu-sim", **options)
     chosen = Options(**options)
@@ -158,9 +170,6 @@ def command(*words, stdin=None, cwd=ROOT, status=0, env=None):
 
 LOW_THRESHOLDS = {
     "backend.cpu.emit.program": {"_STEPS_PER_FUNCTION": 5},
-    "backend.gpu.nests": {"_LEAST_STEPS": 1, "MULTIPROCESSORS": 3},
-    "backend.gpu.rows": {"MULTIPROCESSORS": 2},
-    "backend.gpu.streams": {"_WINDOW": 5},
     "plan": {"_LARGE_COPY": 1, "_LEAST_ROUNDS": 2},
     "plan.allocation": {"_LEAST_TEMPORARY_BYTES": 1, "_LEAST_RESULT_BYTES": 1},
     "passes.algebra.updates": {"_LEAST_RATIO": 0},

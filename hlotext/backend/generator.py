@@ -28,8 +28,6 @@ class Generator(abc.ABC, Generic[S, P]):
 
     languages: tuple[str, ...]
     """The forms of its code, as `hloopt --stage` names them, from the first to the last."""
-    library_names: Mapping[str, str] = {}
-    """By opcode, the library calls that stay on the device."""
 
     @abc.abstractmethod
     def target(self, options: Options) -> Target:

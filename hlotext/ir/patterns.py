@@ -29,5 +29,14 @@ def accumulation_type(product: Instruction) -> DType:
     return product.dtype
 
 
+def allows_tf32(product: Instruction) -> bool:
+    """Whether a dot or a convolution of f32 may keep only ten bits of its factors, as in XLA."""
+    op = product.op
+    assert isinstance(op, ops.Dot | ops.Convolution)
+    is_exact = "highest" in map(str.lower, op.operand_precision)
+    is_exact |= getattr(op, "algorithm", None) not in (None, "unset", "dot_tf32_tf32_f32")
+    return not is_exact and all(x.dtype is F32 for x in (product, *product.operands))
+
+
 def major_to_minor(shape: Shape) -> Dims:
     return shape.layout.minor_to_major[::-1] if shape.layout else tuple(range(shape.rank))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hlotext.ir import dtypes, ops
+from hlotext.ir import ops
 from hlotext.ir.module import Computation, Instruction
+from hlotext.ir.patterns import allows_tf32
 from hlotext.ir.shapes import Shape
 from hlotext.kernel import index
 from hlotext.kernel.axes import axes_over, simplify_axes
@@ -126,9 +127,5 @@ def _as_contraction(nest: Nest, hero: Instruction, is_strict: bool) -> Contracti
     if not isinstance(op, ops.Dot | ops.Convolution):
         return Contraction(*parts)
     left, right = (x.dtype for x in hero.operands)
-    is_exact = is_strict or "highest" in map(str.lower, op.operand_precision)
-    is_exact |= getattr(op, "algorithm", None) not in (None, "unset", "dot_tf32_tf32_f32")
-    allows_tf32 = left is right is dtypes.F32 and not is_exact
-    return Contraction(
-        *parts, operand_type=left if left is right else None, allows_tf32=allows_tf32
-    )
+    is_quick = allows_tf32(hero) and not is_strict
+    return Contraction(*parts, operand_type=left if left is right else None, allows_tf32=is_quick)

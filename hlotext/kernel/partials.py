@@ -18,13 +18,19 @@ _LINE_ELEMENTS = 16
 class Partials:
     """For a nest whose order is not sequential. Each value of `part` has results of its own.
 
-    Ordered parts need `first`: each reduced axis's index at a part's first point.
+    Ordered parts need `first`: each reduced axis's index at a part's first point. Without it,
+    whoever runs `write` must start each part from its first element.
     """
 
     def __init__(
-        self, nest: Nest, part: Axis, name: str, first: dict[Axis, Index] | None = None
+        self,
+        nest: Nest,
+        part: Axis,
+        name: str,
+        first: dict[Axis, Index] | None = None,
+        line: int = _LINE_ELEMENTS,
     ) -> None:
-        stride = round_up(volume(nest.axes), _LINE_ELEMENTS)
+        self.part, stride = part, round_up(volume(nest.axes), line)
         place = index.flatten([a.index for a in nest.axes], [a.extent for a in nest.axes])
         self._place, self._size, self._name = (
             place + part.index * stride,
@@ -34,8 +40,7 @@ class Partials:
         self.buffers: list[Buffer] = []
         self._clears, self._writes, self._adds = list[Store](), list[Store](), list[Store]()
         totals = tuple(map(self._split, nest.reductions))
-        if nest.order is Order.PARTS:
-            assert first is not None
+        if nest.order is Order.PARTS and first is not None:
             change = Substitution(first)
             own = [replace(r, init=tuple(map(change, r.inputs))) for r in nest.reductions]
             nest = replace(nest, reductions=tuple(own))

@@ -28,6 +28,7 @@ from hlotext.passes.expand.empty import remove_empty_arrays
 from hlotext.passes.expand.lapack import expand_small_lapack
 from hlotext.passes.expand.products import rewrite_products
 from hlotext.passes.expand.vendors import expand_vendor_calls
+from hlotext.passes.fusion.epilogues import fuse_epilogues
 from hlotext.passes.fusion.loops import fuse_while_loops
 from hlotext.passes.fusion.nests import fuse_loops
 from hlotext.passes.fusion.rows import fuse_rows
@@ -141,7 +142,7 @@ PASSES = {
         Pass(
             "gemm-rewriter",
             "Shape large products for cuBLAS or for tiles",
-            lambda module, target: rewrite_products(module, "gpu" if target.warp else "cpu"),
+            rewrite_products,
             takes_target=True,
         ),
         Pass(
@@ -156,6 +157,12 @@ PASSES = {
             name_uniquely,
             True,
             keeps_dynamic_sizes=True,
+        ),
+        Pass(
+            "epilogue-fusion",
+            "Give cuBLAS a product's bias, addend and GELU",
+            fuse_epilogues,
+            takes_target=True,
         ),
         Pass("fusion", "Group instructions into loop nests", fuse_loops, takes_target=True),
         Pass("while-fusion", "Run a whole loop as one kernel", fuse_while_loops, takes_target=True),
@@ -205,7 +212,7 @@ class Pipeline:
         self.target = target
         self._disabled = {find_pass(name).name for name in disable}
         if "fusion" in self._disabled:
-            self._disabled |= {"weight-packing", "while-fusion", "row-fusion"}
+            self._disabled |= {"weight-packing", "epilogue-fusion", "while-fusion", "row-fusion"}
         if required := [name for name in self._disabled if PASSES[name].is_required]:
             raise HloError(f"{required[0]} cannot be disabled: no backend runs without it")
         if has_dynamic_shapes(module):
@@ -216,7 +223,7 @@ class Pipeline:
         return self.run_fusion()
 
     def run_fusion(self) -> Module:
-        self.run(["fusion", "while-fusion", "row-fusion", "unique-names"])
+        self.run(["epilogue-fusion", "fusion", "while-fusion", "row-fusion", "unique-names"])
         return self.module
 
     def run_until_fusion(self) -> None:

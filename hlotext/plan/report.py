@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from hlotext.plan.steps import Copy, HostCall, Loop, Plan, Run, Step, Stored
 from hlotext.runtime.memory import format_bytes
 
 
-def describe_plan(plan: Plan, libraries: Mapping[str, str] | None = None) -> str:
-    """`libraries` names, by opcode, the calls that stay on the device."""
+def describe_plan(plan: Plan) -> str:
     head = f"arena: {format_bytes(plan.temp_bytes)}"
-    return "\n".join([head, *_lines(plan.steps, "", libraries or {})]) + "\n"
+    return "\n".join([head, *_lines(plan.steps, "")]) + "\n"
 
 
-def _lines(steps: list[Step], indent: str, libraries: Mapping[str, str]) -> Iterator[str]:
+def _lines(steps: list[Step], indent: str) -> Iterator[str]:
     inner = indent + "  "
     for step in steps:
         if isinstance(step, Run):
@@ -23,23 +22,23 @@ def _lines(steps: list[Step], indent: str, libraries: Mapping[str, str]) -> Iter
             yield f"{indent}{step.instruction.name}: {_list(step.outputs)} = {call}"
         elif isinstance(step, HostCall):
             name = getattr(step.instruction.op, "custom_call_target", step.instruction.opcode)
-            call = f"{libraries.get(name, 'on the host')}, {name}({_list(step.inputs)})"
+            call = f"on the host, {name}({_list(step.inputs)})"
             yield f"{indent}{step.instruction.name}: {_list(step.outputs)} = {call}"
         elif isinstance(step, Copy):
             yield f"{indent}{_list([step.target])} = copy({_list([step.source])})"
         elif isinstance(step, Loop) and step.trip_count is not None:
             yield f"{indent}{step.instruction.name}: {step.trip_count} times"
-            yield from _lines(step.body, inner, libraries)
+            yield from _lines(step.body, inner)
         elif isinstance(step, Loop):
             yield f"{indent}{step.instruction.name}: loop"
-            yield from _lines(step.condition, inner, libraries)
+            yield from _lines(step.condition, inner)
             yield f"{inner}stop unless {_list([step.goes_on])}"
-            yield from _lines(step.body, inner, libraries)
+            yield from _lines(step.body, inner)
         else:
             for number, block in enumerate(step.branches):
                 title = f"branch {number} of {_list([step.selector])}"
                 yield f"{indent}{step.instruction.name}: {title}"
-                yield from _lines(block, inner, libraries)
+                yield from _lines(block, inner)
 
 
 def _list(arrays: Sequence[Stored | None]) -> str:

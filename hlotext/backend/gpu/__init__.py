@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from hlotext.backend.generator import Generator
-from hlotext.backend.gpu import nvrtc
-from hlotext.backend.gpu.device import Device
-from hlotext.backend.gpu.executable import GpuExecutable
-from hlotext.backend.gpu.program import Program, library_gemm
+from hlotext.backend.gpu.libraries import library_call
+from hlotext.backend.gpu.program import Program
+from hlotext.backend.gpu.runtime import nvrtc
+from hlotext.backend.gpu.runtime.device import Device
+from hlotext.backend.gpu.runtime.executable import GpuExecutable
+from hlotext.backend.gpu.schedule import schedule_kernel
+from hlotext.backend.gpu.schedule.kinds import Schedule
 from hlotext.ir.module import Instruction
 from hlotext.kernel.program import Kernel
 from hlotext.libraries import is_host_call
@@ -16,16 +19,13 @@ from hlotext.runtime.executable import Executable, Options, Signature
 from hlotext.target import Target, gpu_target
 
 
-class GpuBackend(Generator[None, Program]):
+class GpuBackend(Generator[Schedule, Program]):
     languages = ("cuda", "ptx")
 
-    def __init__(self) -> None:
-        self.library_names = {"fft": "cuFFT"}
-
     def device(self, options: Options) -> Device:
-        from hlotext.backend.gpu.cupy_device import CupyDevice
+        from hlotext.backend.gpu.runtime.cupy_device import find_device
 
-        return CupyDevice()
+        return find_device(is_rank=options.world is not None)
 
     def target(self, options: Options) -> Target:
         return gpu_target()
@@ -35,19 +35,19 @@ class GpuBackend(Generator[None, Program]):
         return self._device.target
 
     def calls_library(self, instruction: Instruction, target: Target) -> bool:
-        return is_host_call(instruction) or library_gemm(instruction, target) is not None
+        return is_host_call(instruction) or library_call(instruction, target) is not None
 
-    def schedule(self, kernel: Kernel, target: Target) -> None:
-        return None
+    def schedule(self, kernel: Kernel, target: Target) -> Schedule:
+        return schedule_kernel(kernel, target)
 
     def emit(
         self,
         kernels: Mapping[Instruction, Kernel],
-        schedules: Mapping[Kernel, None],
+        schedules: Mapping[Kernel, Schedule],
         target: Target,
         options: Options,
     ) -> Program:
-        return Program(kernels, target)
+        return Program(kernels, schedules, target)
 
     def code(self, program: Program, language: str) -> str:
         source = program.source()
@@ -64,6 +64,6 @@ class GpuBackend(Generator[None, Program]):
 
 class SimulatorBackend(GpuBackend):
     def device(self, options: Options) -> Device:
-        from hlotext.backend.gpu.simulator import SimulatedDevice
+        from hlotext.backend.gpu.runtime.simulator import SimulatedDevice
 
-        return SimulatedDevice(options.check_kernels)
+        return SimulatedDevice(options.target or gpu_target(), options.check_kernels)

@@ -1,95 +1,180 @@
-"""A whole module for the GPU: its CUDA C, its plan, and what can be counted without running it."""
+"""A whole module for the GPU: its CUDA C and its plan."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import NamedTuple
+import itertools
+from collections.abc import Mapping
+from dataclasses import replace
 
-from hlotext.backend.gpu.launches import ALIGNMENT, Launch
-from hlotext.backend.gpu.routines import Gemm, Kernels, as_gemm
-from hlotext.ir import dtypes
+from hlotext.backend.gpu.emit import emit_kernel
+from hlotext.backend.gpu.emit.functions import Function, Kernels, Launch, Region, source_of
+from hlotext.backend.gpu.emit.persistent import emit_loop
+from hlotext.backend.gpu.hardware import ALIGNMENT, most_parameters
+from hlotext.backend.gpu.libraries import library_call
+from hlotext.backend.gpu.libraries.calls import LibraryCall
+from hlotext.backend.gpu.schedule import schedule_kernel
+from hlotext.backend.gpu.schedule.kinds import Persistent, Schedule
+from hlotext.backend.gpu.schedule.loops import may_persist, schedule_loop
+from hlotext.ir.dtypes import U32
 from hlotext.ir.module import Instruction
+from hlotext.kernel.lower import copy_kernel, kernel_name, lower
 from hlotext.kernel.program import Kernel
 from hlotext.libraries import is_host_call
-from hlotext.plan.steps import Copy, Loop, Plan, Run, Step, arrays_of, blocks_of
+from hlotext.plan.steps import (
+    Branch,
+    Copy,
+    Loop,
+    Place,
+    Plan,
+    Run,
+    Space,
+    Step,
+    Stored,
+    all_steps,
+    blocks_of,
+)
+from hlotext.rounding import round_up
 from hlotext.target import Target
 
-_CACHED_BYTES = 64 << 10
-"""How a buffer this small is read does not matter."""
+
+class Call(Kernels):
+    """A library's work, between the launches that it needs before and after."""
+
+    def __init__(self, call: LibraryCall, before: list[Launch], after: list[Launch]) -> None:
+        kernel = call.before or call.after
+        inputs, outputs = (kernel.inputs, kernel.outputs) if kernel else ([], [])
+        super().__init__(call.name, inputs, outputs, before + after, call.scratch)
+        self.call, self.position = call, len(before)
+
+    def reads(self, operand: int) -> bool:
+        return True
+
+    def may_share(self, output: int, operand: int) -> bool:
+        return False
 
 
-class Traffic(NamedTuple):
-    """One launch, library call or copy."""
-
-    name: str
-    runs: int
-    nbytes: int
-    blocks: int | None = None
-    is_coalesced: bool = True
-
-
-def library_gemm(instruction: Instruction, target: Target) -> Gemm | None:
-    gemm = as_gemm(instruction)
-    if gemm and gemm.a.dtype is dtypes.BF16 and "cublas-bf16" not in target.libraries:
-        return None
-    return gemm
+def launches_of(step: Run) -> list[tuple[Launch, list[Region]]]:
+    assert isinstance(step.routine, Kernels)
+    arrays = [*step.inputs, *step.outputs]
+    return step.routine.bound(arrays, step.scratch) if step.routine.launches else []
 
 
 class Program:
     alignment = ALIGNMENT
 
-    def __init__(self, kernels: Mapping[Instruction, Kernel], target: Target) -> None:
-        self.target, self._kernels = target, kernels
-        self._routines = {kernel: Kernels(kernel) for kernel in dict.fromkeys(kernels.values())}
-        self.functions: list[Launch] = [
-            x for r in self._routines.values() for x in r.launches.all if x.source
-        ]
-
-    def link(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(
+        self,
+        kernels: Mapping[Instruction, Kernel],
+        schedules: Mapping[Kernel, Schedule],
+        target: Target,
+    ) -> None:
+        self.target, self._numbers = target, itertools.count(len(schedules))
+        emitted = {kernel: emit_kernel(kernel, own, target) for kernel, own in schedules.items()}
+        self._routines = {instruction: emitted[kernel] for instruction, kernel in kernels.items()}
+        self._copies: dict[int, Kernels] = {}
+        self.loops: dict[Run, Loop] = {}
+        """Each persistent kernel, with the loop that it does."""
+        self.loop_schedules: list[Persistent] = []
+        self.counter: Stored | None = None
+        """The grid barrier's, which must start at zero. Sharing it keeps such kernels apart."""
 
     def is_on_host(self, instruction: Instruction) -> bool:
-        return is_host_call(instruction)
+        return is_host_call(instruction) and not library_call(instruction, self.target)
 
     def host_scratch(self, instruction: Instruction) -> int:
         return 0
 
-    def routine_for(self, instruction: Instruction) -> Kernels | Gemm:
-        return library_gemm(instruction, self.target) or self._routines[self._kernels[instruction]]
+    def routine_for(self, instruction: Instruction) -> Kernels:
+        if instruction not in self._routines:
+            call = library_call(instruction, self.target)
+            assert call
+            before, after = (self._helpers(kernel) for kernel in (call.before, call.after))
+            self._routines[instruction] = Call(call, before, after)
+        return self._routines[instruction]
+
+    def _helpers(self, kernel: Kernel | None) -> list[Launch]:
+        if kernel is None:
+            return []
+        return list(
+            self._emit(replace(kernel, name=f"k{next(self._numbers)}_{kernel.name}")).launches
+        )
+
+    def _emit(self, kernel: Kernel) -> Kernels:
+        return emit_kernel(kernel, schedule_kernel(kernel, self.target), self.target)
+
+    def link(self, plan: Plan) -> None:
+        self.plan = plan
+        self._fuse_loops(plan.steps)
+        steps = [x for x in all_steps(plan.steps) if isinstance(x, Run)]
+        self.functions: list[Function] = list(
+            dict.fromkeys(launch.function for x in steps for launch, _ in launches_of(x))
+        )
+
+    def _fuse_loops(self, steps: list[Step]) -> None:
+        """Outer loops come first, since they take their inner ones along."""
+        for number, step in enumerate(steps):
+            if isinstance(step, Loop) and (fused := self._as_one_kernel(step)):
+                steps[number] = fused
+            else:
+                for block in blocks_of(step):
+                    self._fuse_loops(block)
+
+    def _as_one_kernel(self, loop: Loop) -> Run | None:
+        if not may_persist(loop):
+            return None
+        before = self.plan.temp_bytes, self.counter
+        loop = self._without_libraries(loop)
+        launches = [x for step in all_steps([loop]) for x, _ in self._launches(step)]
+        if schedule := schedule_loop([x.function for x in launches], self.target):
+            if schedule.blocks > 1:
+                self.counter = self.counter or self._reserve("grid barrier", U32.nbytes)
+            name = kernel_name(loop.instruction, next(self._numbers))
+            fused = emit_loop(name, loop, schedule, self._launches, self.counter)
+            if len(fused.inputs + fused.outputs) <= most_parameters(self.target.capability):
+                self.loops[fused] = loop
+                self.loop_schedules.append(schedule)
+                return fused
+        self.plan.temp_bytes, self.counter = before
+        return None
+
+    def _without_libraries(self, loop: Loop) -> Loop:
+        def changed(step: Step) -> Step:
+            if isinstance(step, Run) and isinstance(step.routine, Call):
+                name = kernel_name(step.instruction, next(self._numbers))
+                own = self._emit(lower(step.instruction, name, self.target))
+                scratch = self._reserve(name, own.scratch_bytes) if own.scratch_bytes else None
+                return replace(step, routine=own, scratch=scratch)
+            blocks = [list(map(changed, block)) for block in blocks_of(step)]
+            if isinstance(step, Loop):
+                return replace(step, condition=blocks[0], body=blocks[1])
+            return replace(step, branches=blocks) if isinstance(step, Branch) else step
+
+        result = changed(loop)
+        assert isinstance(result, Loop)
+        return result
+
+    def _reserve(self, name: str, nbytes: int) -> Stored:
+        """At the end of the arena, for the whole call."""
+        offset = round_up(self.plan.temp_bytes, ALIGNMENT)
+        self.plan.temp_bytes = offset + nbytes
+        return Stored(name, nbytes, 0, Place(Space.ARENA, 0, offset))
+
+    def _launches(self, step: Step) -> list[tuple[Launch, list[Region]]]:
+        """Inside a persistent kernel, where a copy is a kernel too."""
+        if not isinstance(step, Copy):
+            return launches_of(step) if isinstance(step, Run) else []
+        nbytes = step.source.nbytes
+        if nbytes and nbytes not in self._copies:
+            self._copies[nbytes] = self._emit(copy_kernel(nbytes))
+        return self._copies[nbytes].bound([step.source, step.target], None) if nbytes else []
 
     def kernel_sources(self) -> dict[str, str]:
         return {
-            routine.name: "\n".join(x.source for x in routine.launches.all if x.source)
+            routine.name: "\n".join(
+                x.as_kernel() for x in dict.fromkeys(y.function for y in routine.launches)
+            )
             for routine in self._routines.values()
         }
 
     def source(self) -> str:
-        prelude = Path(__file__).with_name("prelude.h").read_text()
-        return "\n".join([prelude, *(function.source for function in self.functions)])
-
-    def traffic(self) -> list[Traffic]:
-        """A loop of unknown length counts for one round, and every branch counts."""
-        return list(_traffic(self.plan.steps, 1))
-
-
-def _traffic(steps: list[Step], runs: int) -> Iterator[Traffic]:
-    for step in steps:
-        if isinstance(step, Run) and isinstance(step.routine, Kernels):
-            for launch in (x for x in step.routine.launches.all if x.blocks):
-                is_coalesced = all(
-                    x.is_coalesced or x.buffer.nbytes <= _CACHED_BYTES for x in launch.accesses
-                )
-                yield Traffic(
-                    launch.name,
-                    runs,
-                    sum(x.nbytes for x in launch.accesses),
-                    launch.blocks,
-                    is_coalesced,
-                )
-        elif not blocks_of(step):
-            name = "copy" if isinstance(step, Copy) else step.instruction.opcode
-            yield Traffic(name, runs, sum(x.nbytes for group in arrays_of(step) for x in group))
-        rounds = step.trip_count if isinstance(step, Loop) and step.trip_count is not None else 1
-        for block in blocks_of(step):
-            yield from _traffic(block, runs * rounds)
+        return source_of(self.functions)

@@ -2,72 +2,56 @@
 
 from __future__ import annotations
 
-import itertools
-import math
-from typing import NamedTuple
-
 from hlotext.ir import dtypes, ops
-from hlotext.ir.attributes import Dims, Padding
+from hlotext.ir.attributes import Padding
 from hlotext.ir.module import Instruction, Module
 from hlotext.passes.fusion import roles
 from hlotext.passes.queries import inverse, other_axes
 from hlotext.passes.rewriter import Rewriter, RuleSet
+from hlotext.target import Target
 
-LIBRARY_TYPES = (dtypes.F16, dtypes.BF16, dtypes.F32, dtypes.F64, dtypes.C64, dtypes.C128)
 _MAX_PATCH_BYTES = 1 << 30
+"""Beyond this the memory matters more than the library's speed."""
 _LEAST_SIDE = 16
+"""With a shorter side, writing the patches takes longer than convolving directly."""
 
-_cpu_rules, _gpu_rules = RuleSet(), RuleSet()
-
-
-def rewrite_products(module: Module, device: str) -> bool:
-    return (_gpu_rules if device == "gpu" else _cpu_rules)(module)
+_for_tiles, _for_library = RuleSet(), RuleSet()
 
 
-@_cpu_rules.on(ops.Dot)
+def rewrite_products(module: Module, target: Target) -> bool:
+    if "cublasLt" not in target.libraries:
+        return _for_tiles(module)
+    rules = RuleSet(_for_library)
+
+    @rules.on(ops.Convolution)
+    def unless_implicit(b: Rewriter, root: Instruction, op: ops.Convolution) -> Instruction | None:
+        return None if roles.suits_tensor_cores(root, target) else image_to_columns(b, root, op)
+
+    return rules(module)
+
+
+@_for_tiles.on(ops.Dot)
 def real_parts(b: Rewriter, root: Instruction, op: ops.Dot) -> Instruction | None:
     """dot(a + bi, c + di) => dot(a, c) - dot(b, d) + (dot(a, d) + dot(b, c))i"""
-    if not (root.dtype.is_complex and has_library_types(root) and roles.is_matrix_product(root)):
+    if not (
+        root.dtype.is_complex and roles.has_library_types(root) and roles.is_matrix_product(root)
+    ):
         return None
     (p, q), (r, s) = ([b.add(part, x) for part in (ops.Real(), ops.Imag())] for x in root.operands)
     real = b.minus(b.add(op, p, r), b.add(op, q, s))
     return b.add(ops.Complex(), real, b.plus(b.add(op, p, s), b.add(op, q, r)))
 
 
-class Matrix(NamedTuple):
-    """An operand's strides, in elements. One of the last two is 1."""
-
-    batch: int
-    free: int
-    summed: int
-
-
-def as_matrix(dims: Dims, batch: Dims, summed: Dims) -> Matrix | None:
-    strides = []
-    for group in (batch, other_axes(len(dims), batch, summed), summed):
-        steps = [(math.prod(dims[axis + 1 :]), dims[axis]) for axis in group if dims[axis] > 1]
-        if any(outer != inner * size for (outer, _), (inner, size) in itertools.pairwise(steps)):
-            return None
-        strides.append(steps[-1][0] if steps else 0)
-    return Matrix(*strides) if 1 in strides[1:] and max(strides[1:]) < 2**31 else None
-
-
-def has_library_types(product: Instruction) -> bool:
-    lhs, rhs = (x.dtype for x in product.operands)
-    widens = lhs in (dtypes.F16, dtypes.BF16) and product.dtype is dtypes.F32
-    return lhs is rhs and lhs in LIBRARY_TYPES and (product.dtype is lhs or widens)
-
-
-@_gpu_rules.on(ops.Dot)
+@_for_library.on(ops.Dot)
 def matrix_operands(b: Rewriter, root: Instruction, op: ops.Dot) -> Instruction | None:
     """dot(x, y) => dot(transpose(x), y), where x's axes do not form a batch of matrices"""
-    if not roles.is_matrix_product(root) or not has_library_types(root):
+    if not roles.is_matrix_product(root) or not roles.has_library_types(root):
         return None
     for number, side in enumerate(("lhs", "rhs")):
         x, names = root.operands[number], (f"{side}_batch_dims", f"{side}_contracting_dims")
         batch, summed = (getattr(op, name) for name in names)
         order = (*batch, *other_axes(len(x.dims), batch, summed), *summed)
-        if as_matrix(x.dims, batch, summed) is None and list(order) != sorted(order):
+        if roles.as_matrix(x.dims, batch, summed) is None and list(order) != sorted(order):
             axes = tuple(range(len(order)))
             op = op.replace(
                 **dict(zip(names, (axes[: len(batch)], axes[-len(summed) :]), strict=True))
@@ -78,13 +62,12 @@ def matrix_operands(b: Rewriter, root: Instruction, op: ops.Dot) -> Instruction 
     return None
 
 
-@_gpu_rules.on(ops.Convolution)
 def image_to_columns(b: Rewriter, root: Instruction, op: ops.Convolution) -> Instruction | None:
     """convolution(x, kernel) => dot(patches of x, kernel)"""
     at, (x, kernel) = op.dim_labels, root.operands
     features = root.dims[at.output_feature]
     rows, depth = root.array.size // max(features, 1), kernel.array.size // max(features, 1)
-    is_plain = op.feature_group_count == op.batch_group_count == 1 and has_library_types(root)
+    is_plain = op.feature_group_count == op.batch_group_count == 1 and roles.has_library_types(root)
     if (
         not is_plain
         or min(rows, depth, features) < _LEAST_SIDE

@@ -121,7 +121,7 @@ class RowFusion(Graph[Rows]):
         is_small = rows.is_small and all(y.array.size <= 4 * _SMALL for y in hero.operands)
         rows = rows._replace(count=shares_of_operand(hero, 0), is_small=is_small)
         if isinstance(op, ops.Reduce) and leading_reduced(hero) > 1:
-            is_bounded = hero.shape.nbytes <= _MAX_COLUMN_BYTES and not self._target.warp
+            is_bounded = hero.shape.nbytes <= _MAX_COLUMN_BYTES
             splits = is_bounded and simple_reducer(op.to_apply) and not hero.dtype.is_complex
             return rows._replace(count=leading_reduced(hero) if splits else 1)
         if isinstance(op, ops.Convolution) or roles.is_library_call(hero, self._target):

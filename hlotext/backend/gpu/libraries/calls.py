@@ -1,0 +1,46 @@
+"""The one way to call a library on the card: a declaration for the plan, and a C function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from hlotext.backend.gpu.libraries.api import Api, Library
+from hlotext.kernel.program import Buffer, Kernel
+
+WORKSPACE_BYTES = 32 << 20
+"""What cuBLAS recommends for an H100."""
+
+Enqueue = Callable[[int, Sequence[int]], None]
+"""Starts the call on a stream, given the addresses of its inputs, outputs and scratch buffers."""
+
+
+class Session(Protocol):
+    """What a call may use. It serves one thread at a time."""
+
+    def api(self, library: Library) -> Api: ...
+
+    def handle(self, library: Library, create: str) -> int:
+        """The library's own handle."""
+
+    def stream(self, number: int) -> int: ...
+
+    def workspace(self, number: int) -> int:
+        """The address of WORKSPACE_BYTES that only this stream uses."""
+
+    def on_close(self, release: Callable[..., None], handle: int) -> None: ...
+
+
+class LibraryCall:
+    """A step that a library does. A graph can hold it."""
+
+    name: str
+    scratch: Sequence[Buffer] = ()
+    before: Kernel | None = None
+    after: Kernel | None = None
+    """Kernels that put the arrays in the library's form and back. They have the step's inputs and
+    outputs, and `scratch` as their locals."""
+
+    def prepare(self, session: Session) -> Enqueue:
+        """Makes its plans and descriptors, which is not allowed while a graph is captured."""
+        raise NotImplementedError

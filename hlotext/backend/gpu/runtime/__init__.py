@@ -1,0 +1,1 @@
+"""Loads and calls: on a card through CuPy, or on the simulator."""

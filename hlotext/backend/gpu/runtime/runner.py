@@ -1,0 +1,228 @@
+"""Carries out a plan on a device, for one call at a time."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hlotext.backend.gpu.emit.conditions import CHOOSERS
+from hlotext.backend.gpu.emit.functions import Function, Launch, Region
+from hlotext.backend.gpu.libraries.api import CudaError
+from hlotext.backend.gpu.program import Call, Program, launches_of
+from hlotext.backend.gpu.runtime.device import Device
+from hlotext.backend.gpu.runtime.driver import COND_TYPE_IF, COND_TYPE_WHILE
+from hlotext.backend.gpu.runtime.queue import Queue
+from hlotext.backend.gpu.runtime.segments import Control, Segment, segments_of
+from hlotext.backend.gpu.runtime.streams import Queued, Wait
+from hlotext.libraries import HostFunctionInto
+from hlotext.plan.steps import Branch, Copy, HostCall, Loop, Run, Space, Step, Stored, all_steps
+
+_MOST_GRAPHS = 64
+"""For each segment. A pool hands a loop of calls the same few addresses again and again."""
+
+
+class Loaded(NamedTuple):
+    """What all runners of a module share."""
+
+    program: Program
+    device: Device
+    functions: dict[Function, int]
+    constants: Sequence[int]
+    host_functions: Mapping[HostCall, HostFunctionInto]
+    uses_graphs: bool
+
+
+class Runner:
+    """Owns an arena, streams and graphs. A new one is on the given stream."""
+
+    def __init__(self, loaded: Loaded, stream: int) -> None:
+        self._loaded, plan = loaded, loaded.program.plan
+        self.queue = queue = Queue(loaded.device)
+        queue.begin(stream)
+        self._spaces = {
+            Space.CONSTANT: loaded.constants,
+            Space.ARENA: [queue.allocate(plan.temp_bytes)],
+        }
+        if counter := loaded.program.counter:
+            queue.upload(self._address(counter), np.zeros(counter.nbytes, np.uint8))
+        runs = [step for step in all_steps(plan.steps) if isinstance(step, Run)]
+        self._launches = {step: launches_of(step) for step in runs}
+        self._calls = {
+            x: x.routine.call.prepare(queue) for x in runs if isinstance(x.routine, Call)
+        }
+        self._has_conditionals = (
+            loaded.uses_graphs and "conditional-nodes" in loaded.program.target.features
+        )
+        self._choosers: dict[Function, int] = {}
+        self._blocks: dict[int, list[Segment | Step]] = {}
+        self._graphs: dict[Segment, dict[tuple[int, ...], int | None]] = {}
+        self._whole: dict[tuple[int, ...], int | None] = {}
+        """The graphs of a segment that is the whole plan."""
+        self._addresses: tuple[int, ...] = ()
+        self.staging: dict[tuple[Space, int], int] = {}
+        """Device memory for arguments and results that live on the host."""
+        self.marks: list[tuple[Run | Copy | HostCall, int, int]] | None = None
+        """Set to a list to time each step, on one stream."""
+
+    def run(self, addresses: tuple[int, ...], count: int) -> None:
+        """Those of so many arguments, and then of the results."""
+        graph = self._whole.get(addresses)
+        if graph and self.marks is None:
+            self.queue.replay(graph)
+            return
+        self._addresses = addresses
+        self._spaces |= {Space.ARGUMENT: addresses[:count], Space.RESULT: addresses[count:]}
+        self._block(self._loaded.program.plan.steps)
+
+    def _address(self, array: Stored) -> int:
+        space, number, offset = array.place
+        return self._spaces[space][number] + offset
+
+    def _block(self, steps: list[Step]) -> None:
+        if id(steps) not in self._blocks:
+            self._blocks[id(steps)] = parts = segments_of(steps, self._has_conditionals)
+            is_whole = steps is self._loaded.program.plan.steps and len(parts) == 1
+            self._graphs |= {
+                x: self._whole if is_whole else {} for x in parts if isinstance(x, Segment)
+            }
+        for part in self._blocks[id(steps)] if self.marks is None else steps:
+            if isinstance(part, Segment):
+                self._segment(part)
+            elif isinstance(part, Loop):
+                self._loop(part)
+            elif isinstance(part, Branch):
+                self._block(self._chosen(part))
+            elif self.marks is None:
+                self._step(0, part)
+            else:
+                start = self.queue.mark()
+                self._step(0, part)
+                self.marks.append((part, start, self.queue.mark()))
+
+    def _loop(self, loop: Loop) -> None:
+        for _ in itertools.count() if loop.trip_count is None else range(loop.trip_count):
+            self._block(loop.condition)
+            if loop.trip_count is None and not self._read(loop.goes_on):
+                break
+            self._block(loop.body)
+
+    def _chosen(self, branch: Branch) -> list[Step]:
+        value, last = self._read(branch.selector), len(branch.branches) - 1
+        return branch.branches[int(not value) if branch.selector.nbytes == 1 else min(value, last)]
+
+    def _read(self, scalar: Stored) -> int:
+        value = np.zeros((), f"u{scalar.nbytes}")
+        self.queue.download(value, self._address(scalar))
+        return int(value)
+
+    def _segment(self, segment: Segment) -> None:
+        """A graph freezes addresses, so one is made when the same ones come a second time.
+
+        Loops and branches have no other way to stay on the device, and get theirs at once.
+        """
+        graphs, key = self._graphs[segment], self._addresses
+        if graphs.get(key) is None:
+            is_wanted = self._loaded.uses_graphs and (key in graphs or segment.has_tests)
+            if len(graphs) >= _MOST_GRAPHS and (oldest := graphs.pop(next(iter(graphs)))):
+                self.queue.discard(oldest)
+            graphs[key] = self._capture(segment) if is_wanted else None
+        if graph := graphs[key]:
+            self.queue.replay(graph)
+        elif segment.has_tests:
+            self._block(segment.steps)
+        else:
+            self._issue(segment)
+
+    def _capture(self, segment: Segment) -> int | None:
+        if segment.has_tests and not self._has_conditionals:
+            return None
+        try:
+            if segment.has_tests and not self._choosers:
+                self._choosers = self._loaded.device.load(self, list(CHOOSERS.values()))
+            return self.queue.capture(functools.partial(self._issue, segment))
+        except CudaError as error:
+            if segment.has_tests:
+                self._has_conditionals, instead = False, "loops and branches will visit the host"
+            else:
+                self._loaded, instead = (
+                    self._loaded._replace(uses_graphs=False),
+                    "steps will be launched one by one",
+                )
+            warnings.warn(f"a CUDA graph cannot be made ({error}), so {instead}", RuntimeWarning, 1)
+            return None
+
+    def _issue(self, segment: Segment) -> None:
+        for part in segment.parts:
+            if isinstance(part, Wait):
+                self.queue.wait(*part)
+            elif isinstance(part, Queued):
+                self._step(*part)
+            else:
+                self._control(part)
+
+    def _control(self, control: Control) -> None:
+        queue, (step, blocks) = self.queue, control
+        if isinstance(step, Branch):
+            # All are decided first, since a branch may write where the selector was.
+            conditions = [queue.new_condition() for _ in blocks]
+            for case, condition in enumerate(conditions):
+                self._decide(condition, step.selector, case, len(blocks) - 1)
+            for condition, block in zip(conditions, blocks, strict=True):
+                with queue.conditional(condition, COND_TYPE_IF):
+                    self._issue(block)
+        elif step.trip_count is None:
+            (test, body), condition = blocks, queue.new_condition()
+            self._issue(test)
+            self._decide(condition, step.goes_on)
+            with queue.conditional(condition, COND_TYPE_WHILE):
+                self._issue(body)
+                self._issue(test)
+                self._decide(condition, step.goes_on)
+        else:
+            for _ in range(step.trip_count):
+                self._issue(blocks[1])
+
+    def _decide(self, condition: int, selector: Stored, case: int = 0, last: int = 1) -> None:
+        chooser, arguments = (
+            CHOOSERS[selector.nbytes],
+            [self._address(selector), condition, case, last],
+        )
+        self.queue.launch(0, self._choosers[chooser], chooser, arguments)
+
+    def _step(self, stream: int, step: Step) -> None:
+        if isinstance(step, Copy):
+            self.queue.copy(
+                stream, self._address(step.target), self._address(step.source), step.source.nbytes
+            )
+        elif isinstance(step, HostCall):
+            self._host_call(step)
+        elif isinstance(step, Run) and isinstance(call := step.routine, Call):
+            arrays = [self._address(x) for x in (*step.inputs, *step.outputs) if x]
+            scratch = [
+                self._address(step.scratch) + at for at in call.offsets.values() if step.scratch
+            ]
+            self._launch(stream, self._launches[step][: call.position])
+            self._calls[step](stream, arrays + scratch)
+            self._launch(stream, self._launches[step][call.position :])
+        else:
+            assert isinstance(step, Run)
+            self._launch(stream, self._launches[step])
+
+    def _launch(self, stream: int, launches: Sequence[tuple[Launch, list[Region]]]) -> None:
+        for (function, numbers), regions in launches:
+            arguments = [*(self._address(x.array) + x.offset for x in regions), *numbers]
+            self.queue.launch(stream, self._loaded.functions[function], function, arguments)
+
+    def _host_call(self, call: HostCall) -> None:
+        arrays = [np.zeros(shape.dims, shape.dtype.numpy) for shape in call.shapes]
+        arguments, results = arrays[: len(call.inputs)], arrays[len(call.inputs) :]
+        for array, source in zip(arguments, call.inputs, strict=True):
+            self.queue.download(array, self._address(source))
+        self._loaded.host_functions[call](arguments, results)
+        for array, target in zip(results, call.outputs, strict=True):
+            self.queue.upload(self._address(target), array)

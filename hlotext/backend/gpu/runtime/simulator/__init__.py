@@ -1,0 +1,98 @@
+"""gpu-sim: the GPU's source, launches and library calls, run on the host for testing.
+
+It stands in for the driver and the libraries at their C functions, so the runtime is the real one.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hlotext.backend.gpu.emit.functions import Function
+from hlotext.backend.gpu.hardware import ALIGNMENT
+from hlotext.backend.gpu.libraries.api import C_TYPES, Api, Library
+from hlotext.backend.gpu.runtime.device import Device, DeviceArray
+from hlotext.backend.gpu.runtime.driver import DRIVER
+from hlotext.backend.gpu.runtime.simulator.driver import Driver, RefusalError
+from hlotext.backend.gpu.runtime.simulator.libraries import MODELS
+from hlotext.ir.attributes import Array, Dims
+from hlotext.runtime.memory import require_memory
+from hlotext.target import Target
+
+
+class _Pointer(NamedTuple):
+    ptr: int
+    block: Array
+    device_id: int = 0
+
+
+class SimulatedArray:
+    """As much of a cupy.ndarray as the runtime uses."""
+
+    _c_contiguous = True
+
+    def __init__(self, shape: Dims, dtype: np.dtype[Any], data: _Pointer | None = None) -> None:
+        self.shape, self.dtype, self.nbytes = shape, dtype, math.prod(shape) * dtype.itemsize
+        if data is None:
+            require_memory(self.nbytes)
+            block = np.full(
+                self.nbytes + 2 * ALIGNMENT, 0xFF, np.uint8
+            )  # A GPU's is not clean either.
+            data = _Pointer(block.ctypes.data + -block.ctypes.data % ALIGNMENT, block)
+        self.data = data
+
+    def get(self) -> Array:
+        start = self.data.ptr - self.data.block.ctypes.data
+        return np.ndarray(self.shape, self.dtype, self.data.block, start).copy()
+
+
+class SimulatedDevice(Device):
+    name, number, ndarray = "gpu-sim", 0, SimulatedArray
+
+    def __init__(self, target: Target, is_checked: bool = False) -> None:
+        self.target, self.model = target, Driver(target, is_checked)
+        self._lock, self._failure = threading.RLock(), threading.local()
+        super().__init__()
+
+    def open(self, library: Library) -> Api:
+        model = self.model if library is DRIVER else MODELS[library.name](self.model)
+
+        def find(name: str) -> Any:
+            def call(*arguments: Any) -> int:
+                try:
+                    with self._lock:
+                        getattr(model, name)(*arguments)
+                except BaseException as error:  # It cannot pass through C.
+                    self._failure.error = error
+                    return 1
+                return 0
+
+            return ctypes.CFUNCTYPE(
+                ctypes.c_int, *map(C_TYPES.__getitem__, library.prototypes[name])
+            )(call)
+
+        return Api(library, find, self._explain)
+
+    def _explain(self, status: int) -> str:
+        error = vars(self._failure).pop("error")
+        if not isinstance(error, RefusalError):
+            raise error
+        return f"gpu-sim's refusal: {error}"
+
+    def compile(self, source: str, functions: Sequence[Function]) -> bytes:
+        return self.model.image_of(source, functions)
+
+    def adopt(self, value: Any, what: str) -> DeviceArray | None:
+        return value if isinstance(value, SimulatedArray) else None
+
+    def enter(self) -> tuple[int, int]:
+        return 0, 0
+
+    def leave(self, previous: int) -> None:
+        """No pool keeps a freed array's memory, so the work must be done before Python goes on."""
+        self.driver.cuStreamSynchronize(0)

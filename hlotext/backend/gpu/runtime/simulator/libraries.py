@@ -1,0 +1,151 @@
+"""Models of cuBLASLt and cuFFT, on their raw arguments. TF32 is multiplied at full precision."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hlotext.backend.gpu.libraries import blas, fft
+from hlotext.backend.gpu.runtime.simulator.driver import Driver, Handles, integers_at, require
+from hlotext.ir.attributes import Array
+
+_TYPES = {code: dtype.numpy for dtype, code in blas.DATA_TYPES.items()}
+
+
+def array_at(
+    address: int, dims: Sequence[int], dtype: Any, strides: Sequence[int] | None = None
+) -> Array:
+    size = np.dtype(dtype).itemsize
+    count = (
+        math.prod(dims)
+        if strides is None
+        else 1 + sum((n - 1) * x for n, x in zip(dims, strides, strict=True))
+    )
+    memory = (ctypes.c_char * (count * size)).from_address(address)
+    return np.ndarray(dims, dtype, memory, 0, strides and [x * size for x in strides])
+
+
+class Model(Handles):
+    def __init__(self, driver: Driver) -> None:
+        super().__init__()
+        self._driver = driver
+
+    def enqueue(self, stream: int, work: Callable[[], None]) -> None:
+        self._driver.counts["library calls"] += 1
+        self._driver.enqueue(stream, np.errstate(all="ignore")(work))
+
+
+class CublasLt(Model):
+    def cublasLtCreate(self, out: int) -> None:
+        self.new(out, {})
+
+    def cublasLtMatmulDescCreate(self, out: int, compute: int, scale: int) -> None:
+        self.new(out, {"scale": _TYPES[scale]})
+
+    def cublasLtMatrixLayoutCreate(
+        self, out: int, code: int, rows: int, columns: int, leading: int
+    ) -> None:
+        require(leading >= rows, "a leading dimension is too small")
+        self.new(out, {"matrix": (_TYPES[code], rows, columns, leading)})
+
+    def _set(self, owner: int, attribute: int, value: int, nbytes: int) -> None:
+        self.objects[owner][attribute] = int.from_bytes(ctypes.string_at(value, nbytes), "little")
+
+    def cublasLtMatmulAlgoGetHeuristic(self, *arguments: int) -> None:
+        ctypes.c_int.from_address(arguments[-1]).value = 1
+
+    def _matrices(self, address: int, layout: int, is_transposed: bool = False) -> Array:
+        about = self.objects[layout]
+        dtype, rows, columns, leading = about["matrix"]
+        dims = about.get(blas.BATCH_COUNT, 1), rows, columns
+        stored = array_at(address, dims, dtype, (about.get(blas.BATCH_STRIDE, 0), 1, leading))
+        return stored.swapaxes(1, 2) if is_transposed else stored
+
+    def cublasLtMatmul(self, handle: int, product: int, alpha: int, *rest: int) -> None:
+        about = self.objects[product]
+        wide, epilogue = about["scale"], about[blas.EPILOGUE]
+        a, b = (
+            self._matrices(rest[0], rest[1], about[blas.TRANSA]),
+            self._matrices(rest[2], rest[3], about[blas.TRANSB]),
+        )
+        c, d = self._matrices(rest[5], rest[6]), self._matrices(rest[7], rest[8])
+        factor, beta = (array_at(x, (), wide)[()] for x in (alpha, rest[4]))
+        require(epilogue == blas.PLAIN or wide == np.float32, "no epilogue for this type")
+        bias = (
+            array_at(about[blas.BIAS_POINTER], (d.shape[1], 1), d.dtype)
+            if epilogue & blas.BIAS
+            else None
+        )
+        require(factor == 1, "alpha is not modelled")
+
+        def work() -> None:
+            x = a.astype(wide) @ b.astype(wide)
+            x = x + beta * c.astype(wide) if beta else x
+            x = x if bias is None else x + bias.astype(wide)
+            if epilogue & blas.GELU:
+                x = 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+            d[...] = x
+
+        self.enqueue(rest[-1], work)
+
+    cublasLtMatmulPreferenceCreate = cublasLtCreate
+    cublasLtMatmulDescSetAttribute = cublasLtMatrixLayoutSetAttribute = _set
+    cublasLtMatmulPreferenceSetAttribute = _set
+    cublasLtMatmulDescDestroy = cublasLtMatrixLayoutDestroy = Handles.destroy
+    cublasLtMatmulPreferenceDestroy = Handles.destroy
+
+
+class Cufft(Model):
+    def __init__(self, driver: Driver) -> None:
+        super().__init__(driver)
+        for kind in fft.KINDS:
+            setattr(self, f"cufftExec{kind}", functools.partial(self._run, kind))
+
+    def cufftCreate(self, out: int) -> None:
+        self.new(out, {}, ctypes.c_int)
+
+    def cufftMakePlanMany64(self, plan: int, rank: int, lengths: int, *rest: int) -> None:
+        require(
+            1 <= rank <= 3 and not rest[0] and not rest[3], "only dense transforms are modelled"
+        )
+        self.objects[plan] |= {"kind": rest[6], "dims": (rest[7], *integers_at(lengths, rank))}
+
+    def cufftSetStream(self, plan: int, stream: int) -> None:
+        self.objects[plan]["stream"] = stream
+
+    def _run(self, kind: str, plan: int, source: int, target: int, direction: int = -1) -> None:
+        about, types = self.objects[plan], {"R": "f4", "D": "f8", "C": "c8", "Z": "c16"}
+        require(about["kind"] == fft.KINDS[kind], "the plan is for another kind of transform")
+        dims, is_real = about["dims"], kind[0] != kind[2]
+        half, axes = (*dims[:-1], dims[-1] // 2 + 1), range(1, len(dims))
+        x, y = (
+            array_at(at, half if is_real and letter in "CZ" else dims, types[letter])
+            for at, letter in ((source, kind[0]), (target, kind[2]))
+        )
+
+        def work() -> None:
+            if kind[2] in "RD":
+                y[...] = np.fft.irfftn(x.astype(complex), dims[1:], axes, "forward")
+                # The result is undefined unless the input is a real signal's spectrum.
+                error = abs(np.fft.rfftn(y, dims[1:], axes, "forward") - x).max()
+                y[...], x[...] = np.nan if error > 1e-3 * abs(x).max() else y, np.nan
+            elif direction > 0:
+                y[...] = np.fft.ifftn(x.astype(complex), dims[1:], axes, "forward")
+            else:
+                y[...] = (
+                    np.fft.rfftn(x.astype(float), dims[1:], axes)
+                    if is_real
+                    else np.fft.fftn(x.astype(complex), dims[1:], axes)
+                )
+
+        self.enqueue(about["stream"], work)
+
+    cufftDestroy = Handles.destroy
+
+
+MODELS: dict[str, type[Model]] = {"cublasLt": CublasLt, "cufft": Cufft}

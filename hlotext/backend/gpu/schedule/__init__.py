@@ -1,0 +1,40 @@
+"""Decides how each kernel is spread over a card. The emitters only follow."""
+
+from __future__ import annotations
+
+from hlotext.backend.gpu.schedule.kinds import Bitonic, Schedule, Stages, StageSchedule, Updates
+from hlotext.backend.gpu.schedule.nests import (
+    power_of_two_above,
+    schedule_nest,
+    schedule_transpose,
+)
+from hlotext.backend.gpu.schedule.products import schedule_product
+from hlotext.backend.gpu.schedule.rows import schedule_rows
+from hlotext.kernel.program import Kernel, Nest, Scatter, Sort, Stage
+from hlotext.target import Target
+
+_SORT_TILES = 512, 2048
+"""Items: from one pair for each thread of a block, to 16 KiB of the widest keys."""
+
+
+def schedule_kernel(kernel: Kernel, target: Target) -> Schedule:
+    passes_values = bool(kernel.locals or kernel.read.keys() & kernel.outputs)
+    if (kernel.rows or passes_values) and (rows := schedule_rows(kernel, target)):
+        return rows
+    each = tuple(_schedule_stage(stage, target) for stage in kernel.stages)
+    is_simple = all(getattr(x, "finish", None) is None and type(x) is not Bitonic for x in each)
+    return Stages(each, len(each) > 1 and is_simple and not passes_values)
+
+
+def _schedule_stage(stage: Stage, target: Target) -> StageSchedule:
+    if isinstance(stage, Scatter):
+        if stage.unique or len(stage.targets) == 1:
+            return Updates(True, True, is_atomic=not stage.unique)
+        # No atomic covers several arrays, so one thread takes all the updates that may meet.
+        return Updates(False, stage.corner is not None, is_atomic=False)
+    if isinstance(stage, Sort):
+        least, most = _SORT_TILES
+        return Bitonic(min(max(power_of_two_above(stage.left.extent), least), most))
+    assert isinstance(stage, Nest)
+    found = schedule_product(stage, target) or schedule_transpose(stage)
+    return found or schedule_nest(stage, target)

@@ -1,0 +1,96 @@
+"""Modules that reach the mechanisms that only a GPU has, at sizes that leave ragged edges."""
+
+from kernel_cases import MATRIX, NCHW, NHWC, ZERO, convolution, dot, parameters
+
+ARGMAX = """{ a = f32[] parameter(0) i = s32[] parameter(1) b = f32[] parameter(2)
+  j = s32[] parameter(3) above = compare(a, b), direction=GT nan = compare(a, a), direction=NE
+  same = compare(a, b), direction=EQ sooner = compare(i, j), direction=LT wins = or(above, nan)
+  t = tuple(select(wins, a, b), select(or(wins, and(same, sooner)), i, j)) }"""
+
+
+def argmax(dims, axis):
+    return f"""x = f32[{dims}] parameter(0) n = s32[{dims}] iota(), iota_dimension={axis}
+    r = reduce(x, n, f32[] constant(-inf), s32[] constant(0)), dimensions={{{axis}}},
+    to_apply={ARGMAX}"""
+
+
+def loop(shapes, step, rounds=None):
+    """`step` makes u from the counter i, the state s and the constant w. Without `rounds`, the
+    data says when to stop."""
+    state, weights = shapes
+    take = f"""p = (s32[], {state}, {weights}, s32[]) parameter(0) i = get-tuple-element(p), index=0
+      s = get-tuple-element(p), index=1 w = get-tuple-element(p), index=2
+      n = get-tuple-element(p), index=3"""
+    limit = f"s32[] constant({rounds})" if rounds else "add(n, s32[] constant(6))"
+    return (
+        parameters(state, weights, "s32[]")
+        + f"""l = while(tuple(s32[] constant(0), x, y, z)),
+      condition={{ {take} c = compare(i, {limit}), direction=LT }},
+      body={{ {take} {step} t = tuple(add(i, s32[] constant(1)), u, w, n) }}
+    r = get-tuple-element(l), index=1"""
+    )
+
+
+def recurrence(batch, width, rounds=None):
+    step = f"d = dot(s, w), {MATRIX} u = sign(add(d, s))"
+    return loop((f"f32[{batch},{width}]", f"f32[{width},{width}]"), step, rounds)
+
+
+def branch(shape):
+    """Makes u from i and s, in one of three ways."""
+    ways = ", ".join(
+        f"{{ a = {shape} parameter(0) b = {op} }}" for op in ("negate(a)", "add(a, a)", "sign(a)")
+    )
+    return (
+        f"u = conditional(subtract(i, s32[] constant(1)), s, s, s), branch_computations={{{ways}}}"
+    )
+
+
+def normalisation_gradient(rows, columns):
+    whole = f"f32[{rows},{columns}]"
+    return (
+        parameters(whole, whole)
+        + f"""m = multiply(x, y) along = reduce(m, {ZERO}), dimensions={{1}}, to_apply=add_f32
+    spread = {whole} broadcast(along), dimensions={{0}} out = add(multiply(sign(spread), x), y)
+    down = reduce(out, {ZERO}), dimensions={{0}}, to_apply=add_f32
+    most = reduce(y, f32[] constant(-inf)), dimensions={{0}}, to_apply=max_f32
+    t = tuple(out, down, most)"""
+    )
+
+
+def dense_layer(dtype):
+    return (
+        parameters(f"{dtype}[70,66]", f"{dtype}[66,130]", f"{dtype}[70,130]")
+        + f"""v = {dtype}[130] parameter(3) b = {dtype}[70,130] broadcast(v), dimensions={{1}}
+    d = dot(x, y), {MATRIX} r = add(z, add(d, b))"""
+    )
+
+
+PADDED = "window={size=3x3 pad=1_1x1_1}"
+GPU_CASES = {
+    "argmax of one row": argmax("50257", 0),
+    "argmax of rows": argmax("37,1030", 1),
+    "argmax of columns": argmax("3001,37", 0),
+    "complex sum": parameters("c64[40001]")
+    + "r = reduce(x, c64[] constant((1, 2))), dimensions={0}, to_apply=add_c64",
+    "parts side by side": parameters("f32[70,33]", "f32[33,70]", "f32[70,1]")
+    + """t = transpose(y), dimensions={1,0}
+    c = concatenate(x, t, z, negate(x), x, z), dimensions={1}""",
+    "carried column sums": normalisation_gradient(301, 260),
+    "carried sums of long rows": normalisation_gradient(40, 5000),
+    "carried sums of short rows": normalisation_gradient(3001, 6),
+    "convolution in TF32": convolution("f32[2,9,11,20]", "f32[3,3,20,72]", NHWC, PADDED),
+    "convolution in f16": convolution("f16[2,9,11,8]", "f16[3,3,8,24]", NHWC, PADDED),
+    "NCHW convolution in bf16": convolution("bf16[2,8,9,8]", "bf16[17,8,3,3]", NCHW, PADDED),
+    "NCHW convolution of one tap": convolution(
+        "f32[1,36,8,12]", "f32[40,36,1,1]", NCHW, "window={size=1x1}"
+    ),
+    "deep product in parts": dot(20, 2100, 17, "s32"),
+    "bias and addend": dense_layer("f32"),
+    "loop of scalars": loop(("s32[]", "s32[]"), "u = add(multiply(s, w), i)"),
+    "loop in one block": recurrence(3, 20, 21),
+    "loop with branches": loop(("f32[300]", "f32[]"), branch("f32[300]")),
+    "loop over the card": recurrence(1, 300, 11),
+    "loop of products": recurrence(40, 96),
+    "loop with large branches": loop(("f32[3000]", "f32[]"), branch("f32[3000]")),
+}
