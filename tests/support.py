@@ -178,7 +178,8 @@ LOW_THRESHOLDS = {
     "passes.fusion.roles": {"_LIBRARY_DOT_SIZE": 1},
     "passes.fusion.rows": {"_MIN_ROWS": 2, "MIN_PRODUCT_ROWS": 4, "_WORTH_SHARING": 1},
     "passes.fusion.row_locality": {"MIN_PRODUCT_ROWS": 4},
-    "passes.fusion.loops": {"_MIN_ROWS": 2},
+    "passes.fusion.loops": {"MIN_ROWS": 2},
+    "passes.loops.batch_major": {"MIN_ROWS": 2},
     "kernel.reductions": {"_LEAST_SPLIT_POINTS": 5},
 }
 

@@ -32,6 +32,7 @@ from hlotext.passes.fusion.epilogues import fuse_epilogues
 from hlotext.passes.fusion.loops import fuse_while_loops
 from hlotext.passes.fusion.nests import fuse_loops
 from hlotext.passes.fusion.rows import fuse_rows
+from hlotext.passes.loops.batch_major import put_batches_first
 from hlotext.passes.loops.batches import carry_flags
 from hlotext.passes.loops.invariant_motion import hoist_invariants
 from hlotext.passes.loops.simplify import simplify_conditionals, simplify_loops
@@ -129,6 +130,12 @@ PASSES = {
         Pass("simplify-conditional", "Inline branches that are decided", simplify_conditionals),
         Pass("simplify-while-loops", "Drop constant and unused loop state", simplify_loops),
         Pass("while-loop-flags", "Carry which rows of a batched loop go on", carry_flags),
+        Pass(
+            "while-loop-batch-major",
+            "Put the batch first in a batched loop",
+            put_batches_first,
+            takes_target=True,
+        ),
         Pass("while-loop-unroller", "Unroll short loops", unroll_loops),
         Pass("while-loop-invariant-code-motion", "Hoist what no round changes", hoist_invariants),
         Pass("sort-keys", "Sort on integer keys, not with a comparator", sorts.sort_on_keys),
@@ -228,7 +235,8 @@ class Pipeline:
 
     def run_until_fusion(self) -> None:
         self.run([*_LOWERING, *_CLEAN_UP])
-        if self.run(["while-loop-flags"]):  # While the test is still plain to see in the body.
+        # Before invariants are hoisted, a batched loop's test is still plain to see in its body.
+        if self.run(["while-loop-flags", "while-loop-batch-major"]):
             self.run(_CLEAN_UP)
         for _ in range(_MAX_ROUNDS):
             changed = False

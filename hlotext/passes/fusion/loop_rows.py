@@ -158,7 +158,8 @@ class LoopRows:
             self.product_rows.add(m)
             return self.count
         is_small = batch * m * n * k <= self.count * _SMALL_PRODUCT
-        return batch * m if is_small or (batch % self.count == 0 and min(m, n) == 1) else 1
+        is_thin = batch % self.count == 0 and min(m, n) == 1
+        return batch * (n if m == 1 else m) if is_small or is_thin else 1
 
 
 def _is_only_written(loop: Loop, number: int, chain: list[Instruction]) -> bool:

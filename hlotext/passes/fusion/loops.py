@@ -34,7 +34,7 @@ _TINY_CYCLES = 500
 """Beside a longer step, a call and a trip through memory no longer show."""
 _SMALL_BYTES = 4 << 10
 """A copy of this much takes as long as a tiny step."""
-_MIN_ROWS = 16
+MIN_ROWS = 16
 """One vector of them."""
 _MAX_ROUNDS = 1 << 62
 """A kernel counts in an s64."""
@@ -83,7 +83,9 @@ def plan_loop(instruction: Instruction, target: Target) -> tuple[Sequence[int], 
     assert loop
     batch, in_place = instruction.config.fields.get("batch", 0), _in_place(loop, steps, target)
     reason = "its steps are too large for one thread, and share no rows"
-    for count in [batch] if batch >= _MIN_ROWS else _row_counts(loop) if in_place is None else []:
+    # Each block repeats the uniform work, so a loop that is tiny anyway needs more rows to gain.
+    least = MIN_ROWS if in_place is None else 2 * MIN_ROWS
+    for count in [batch] if batch >= MIN_ROWS else [n for n in _row_counts(loop) if n >= least]:
         try:
             rows = LoopRows(loop, count, target)
             return rows.sizes, rows.in_place
@@ -142,8 +144,7 @@ def _row_counts(loop: Loop) -> list[int]:
     changing = [x for n, x in enumerate(loop.updates) if not loop.is_invariant(n)]
     carried = [x for x in changing if not any(x in chain for chain in chains.values())]
     dims = max((x.dims for x in carried or changing), key=math.prod, default=())
-    counts = {*itertools.accumulate(dims, operator.mul)}
-    return sorted((count for count in counts if count >= _MIN_ROWS), reverse=True)
+    return sorted({*itertools.accumulate(dims, operator.mul)}, reverse=True)
 
 
 def _fused(

@@ -50,7 +50,9 @@ def shares_of_operand(i: Instruction, number: int) -> int:
             taken = (op.lhs_batch_dims, op.lhs_contracting_dims)
             sources = op.lhs_batch_dims + other_axes(rank, *taken)
         case ops.Dot():
-            sources = op.rhs_batch_dims
+            columns = other_axes(rank, op.rhs_batch_dims, op.rhs_contracting_dims)
+            rows = len(dims) - len(op.rhs_batch_dims) - len(columns)
+            sources = [*op.rhs_batch_dims, *[None] * rows, *columns]
         case ops.Gather() if not number:
             paired = dict(
                 zip(op.start_indices_batching_dims, op.operand_batching_dims, strict=True)
