@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from hlotext.analysis.bench import SIMULATED
+from hlotext.analysis.bench import SIMULATED, time_calls
 from hlotext.analysis.cost import shortened
 from hlotext.analysis.sources import Sources, code_of
 from hlotext.analysis.values import whole_signature
@@ -65,6 +66,9 @@ class Profile:
     ) -> None:
         self._sources, self._arrays, self._device = Sources(module), arrays, device
         self._options = options
+        self._can_sample = device == "cpu" and with_devices(module).device_counts == (1, 1)
+        self.call_seconds: float | None = None
+        """With the time outside all kernels, once `kernels` has measured that."""
         self._compile = compile_with or functools.partial(compile_module, module, device)
 
     @functools.cached_property
@@ -78,11 +82,25 @@ class Profile:
     def kernels(self) -> list[KernelTime]:
         """The slowest first."""
         calls, seconds = Counter[Step](), defaultdict[Step, float](float)
-        for event in self.events:
-            calls[event[:3]] += 1
-            seconds[event[:3]] += event.end - event.start
+        for step, count, time in self._sampled() or self._timed():
+            calls[step] += count
+            seconds[step] += time
         found = [_kernel_time(*step, calls[step], seconds[step]) for step in calls]
         return sorted(found, key=lambda kernel: -kernel.seconds)
+
+    def _sampled(self) -> list[tuple[Step, int, float]]:
+        """Shares of the time of an ordinary call, which no reading of the clock slows."""
+        if not self._can_sample:
+            return []
+        marked = self._compile(dataclasses.replace(self._options, sample=True))
+        if not (samples := marked.sampled_runs(self._arrays)):
+            return []
+        times = time_calls(self._compile(self._options).repeatable(self._arrays))
+        self.call_seconds = seconds = statistics.median(times)
+        return [(x[:3], x.calls, x.share * seconds) for x in samples]
+
+    def _timed(self) -> list[tuple[Step, int, float]]:
+        return [(event[:3], 1, event.end - event.start) for event in self.events]
 
     def lines(self) -> list[tuple[Frame, float]]:
         return self._grouped(self._sources.frame)
@@ -139,6 +157,8 @@ class Profile:
             rates = [f"{x / k.seconds / 1e9:.1f}" if k.seconds else "" for x in (k.flops, k.nbytes)]
             rows.append([name, f"{k.calls:.0f}", *times(k.seconds), *rates, self.source_of(k)])
         summary = f"{counted(len(self.kernels), 'kernel')}, {format_seconds(total)} in all"
+        if self.call_seconds:
+            summary += f"; a whole call takes {format_seconds(self.call_seconds)}"
         parts = [f"{format_table(rows, (0, 6))}\n{summary}"]
         if layers := self.layers()[:_MOST_GROUPS]:
             rows = [[*times(x), name] for name, x in layers]

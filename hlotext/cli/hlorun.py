@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -85,7 +84,7 @@ class _Run:
         if flags.bench:
             self._bench(executable, self.own(arrays), compile_seconds)
         if flags.profile or flags.trace:
-            self._profile(module, self.own(arrays))
+            self._profile(module, executable, self.own(arrays))
         return self.on_first(lambda: self._judge(module, arrays, results)) or 0
 
     def together(self, work: Callable[[], T]) -> T:
@@ -200,11 +199,13 @@ class _Run:
                 f"{format_bytes(executable.temp_bytes)}"
             )
 
-    def _profile(self, module: Module, arrays: list[Array]) -> None:
+    def _profile(self, module: Module, executable: Executable, arrays: list[Array]) -> None:
         from hlotext.analysis.profile import Profile
         from hlotext.atomic import write_text
 
-        compile_with = functools.partial(self._compile, module)
+        def compile_with(options: Options) -> Executable:
+            return executable if options is self.options else self._compile(module, options)
+
         found = Profile(module, arrays, self.flags.device, self.options, compile_with)
         with progress("profiling"):
             tables = str(found) if self.flags.profile else ""

@@ -6,7 +6,7 @@ import numpy as np
 
 from hlotext.ir.attributes import Array
 from hlotext.runtime.executable import Executable, Signature
-from hlotext.runtime.timing import Event
+from hlotext.runtime.timing import Event, Sample
 
 
 class PaddedExecutable(Executable):
@@ -38,6 +38,9 @@ class PaddedExecutable(Executable):
             ]
             results.append(whole[tuple(window)].copy() if shape.dynamic else whole)
         return results
+
+    def sampled_runs(self, arrays: list[Array]) -> list[Sample] | None:
+        return self._inner.sampled_runs(self._padded(arrays))
 
     def timed_run(self, arrays: list[Array]) -> list[Event]:
         return self._inner.timed_run(self._padded(arrays))

@@ -17,7 +17,7 @@ from hlotext.runtime.processors import MAX_THREADS
 
 if TYPE_CHECKING:
     from hlotext.libraries.collectives.world import World
-    from hlotext.runtime.timing import Event
+    from hlotext.runtime.timing import Event, Sample
     from hlotext.target import Target
 
 
@@ -33,6 +33,8 @@ class Options:
     cpu: str | None = None
     """An LLVM name such as `haswell`; None for the host's."""
     profile: bool = False
+    sample: bool = False
+    """In place of `profile`, for `Executable.sampled_runs`."""
     graphs: bool = True
     """Whether a GPU replays launches as CUDA graphs."""
     check_kernels: bool = False
@@ -146,6 +148,10 @@ class Executable:
     def repeatable(self, arrays: list[Array]) -> Callable[[], object]:
         """One whole call, for timing, with the arguments already where the device wants them."""
         return functools.partial(self, *arrays)
+
+    def sampled_runs(self, arrays: list[Array]) -> list[Sample] | None:
+        """Run for a while, and give each step's share of the time. None if the device cannot."""
+        return None
 
     def timed_run(self, arrays: list[Array]) -> list[Event]:
         """Run once and give each step's time. It needs `Options.profile`."""

@@ -15,3 +15,14 @@ class Event(NamedTuple):
     start: float
     end: float
     """Seconds, from any origin."""
+
+
+class Sample(NamedTuple):
+    """All runs of one step in one call."""
+
+    name: str
+    instruction: Instruction | None
+    copied_bytes: int
+    calls: int
+    share: float
+    """Of the call's time."""

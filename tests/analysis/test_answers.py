@@ -6,6 +6,7 @@ modules/ode_gradient.hlo.gz is the gradient of an adaptive Diffrax solve.
 """
 
 import re
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -154,14 +155,28 @@ def test_the_profile_groups_by_layer_and_line():
     assert re.search(r"%  model.py:5\n", output)
 
 
-def test_a_kernel_has_one_name():
+@pytest.fixture(scope="module")
+def ode_profile():
+    arrays = hlotext.load_arrays(MODULES / "ode_gradient.npz")
+    arguments = [arrays[key] for key in sorted(arrays) if key.startswith("arg")]
+    return hlotext.profile(hlotext.load(ODE), *arguments)
+
+
+def test_tiny_kernels_add_up_to_the_call_and_are_counted_exactly(ode_profile):
+    calls = {kernel.name: 0 for kernel in ode_profile.kernels}
+    for kernel in ode_profile.kernels:
+        calls[kernel.name] += kernel.calls
+    assert calls == Counter(event.name for event in ode_profile.events)
+    total = sum(kernel.seconds for kernel in ode_profile.kernels)
+    assert total == pytest.approx(ode_profile.call_seconds, rel=0.2)
+
+
+def test_a_kernel_has_one_name(ode_profile):
     module = hlotext.load(ODE)
     fused = hlotext.parse(str(hlotext.optimize(module)))
     names = [i.name for c in control_computations(fused) for i in c.instructions]
     assert len(set(names)) == len(names)
-    arrays = hlotext.load_arrays(MODULES / "ode_gradient.npz")
-    found = hlotext.profile(module, *(arrays[k] for k in sorted(arrays) if k.startswith("arg")))
-    timed = [kernel.name for kernel in found.kernels if kernel.instruction]
+    timed = [kernel.name for kernel in ode_profile.kernels if kernel.instruction]
     assert len(set(timed)) == len(timed) and set(timed) <= set(names)
 
 

@@ -128,7 +128,7 @@ class Explorer:
             figures = {"seconds": k.seconds, "calls": k.calls, "flops": k.flops, "bytes": k.nbytes}
             self._facts(k.name).update(figures)
         self._profile = {
-            "seconds": sum(kernel.seconds for kernel in profile.kernels),
+            "seconds": profile.call_seconds or sum(kernel.seconds for kernel in profile.kernels),
             "limits": measure_limits(self._module, self._device, self._options),
             "lines": [(x, str(frame), code_of(frame)) for frame, x in profile.lines()],
             "layers": [(x, name) for name, x in profile.layers()],

@@ -48,7 +48,7 @@ class CpuBackend(Generator[Schedule, Program]):
         target: Target,
         options: Options,
     ) -> Program:
-        return Program(kernels, schedules, target, options.profile)
+        return Program(kernels, schedules, target, options.profile, options.sample)
 
     def code(self, program: Program, language: str) -> str:
         text = program.unit.text()

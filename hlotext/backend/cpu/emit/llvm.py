@@ -208,8 +208,11 @@ class Function:
         text = f"load {'volatile ' * is_volatile}{type_}, {pointer}"
         return self.op(type_, text + (f", align {align}" if align else ""))
 
-    def store(self, value: Value, pointer: Value, align: int | None = None) -> None:
-        self.do(f"store {value}, {pointer}" + (f", align {align}" if align else ""))
+    def store(
+        self, value: Value, pointer: Value, align: int | None = None, is_volatile: bool = False
+    ) -> None:
+        text = f"store {'volatile ' * is_volatile}{value}, {pointer}"
+        self.do(text + (f", align {align}" if align else ""))
 
     def field(self, base: Value, number: Int, type_: str = "i64") -> Variable:
         """One of a row of 8-byte fields."""

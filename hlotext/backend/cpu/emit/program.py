@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from hlotext.backend.cpu.emit.libraries import Libraries
 from hlotext.backend.cpu.emit.llvm import Function, Unit, Value, constant, parameters
+from hlotext.backend.cpu.emit.marks import Marks
 from hlotext.backend.cpu.emit.polling import POLL_CYCLES, Context, spend, status_of
 from hlotext.backend.cpu.emit.routines import CpuRoutine
 from hlotext.backend.cpu.emit.workers import ALIGNMENT
@@ -52,6 +53,7 @@ class Program:
         schedules: Mapping[Kernel, Schedule],
         target: Target,
         is_timed: bool = False,
+        is_sampled: bool = False,
     ) -> None:
         self.unit, self.target, self._is_timed = Unit(), target, is_timed
         self._kernels = kernels
@@ -59,6 +61,8 @@ class Program:
         self._copies: dict[int, CpuRoutine] = {}
         self.libraries = Libraries(self.unit, target)
         self.timed_steps: list[Run | HostCall | Copy] = []
+        self.marks = Marks() if is_sampled else None
+        self._timers: dict[Function, Value] = {}
         self.has_loops = any(kernel.has_loops for kernel in schedules)
         self._parts = 0
         for instruction, kernel in kernels.items():
@@ -67,6 +71,8 @@ class Program:
     def link(self, plan: Plan) -> None:
         self.plan, self.entry = plan, self._function(ENTRY, "")
         self.cycles = self._steps(self.entry, plan.steps)
+        if self.marks:
+            self.marks.leave(self.entry, self._timers[self.entry])
         self.entry.ret(0)
 
     def is_on_host(self, instruction: Instruction) -> bool:
@@ -82,12 +88,16 @@ class Program:
         takes = parameters(
             arguments="ptr", results="ptr", constants="ptr", arena="ptr", context="ptr"
         )
-        return self.unit.function(name, takes, "i32", linkage)
+        f = self.unit.function(name, takes, "i32", linkage)
+        if self._is_timed or self.marks:
+            self._timers[f] = f.field(f.parameters[-1], Context.TIMER, "ptr").get()
+        return f
 
     def _steps(self, f: Function, steps: Sequence[Step]) -> float:
         """Gives an estimate of the cycles. A loop that polls counts for one round."""
         if len(steps) <= _STEPS_PER_FUNCTION:
-            return sum(self._step(f, step) + _STEP_CYCLES for step in steps)
+            block = self.marks.count_block(f, self._timers[f]) if self.marks else 0
+            return sum(self._step(f, step, block) + _STEP_CYCLES for step in steps)
         cycles, size = 0.0, max(_STEPS_PER_FUNCTION, ceil_div(len(steps), _STEPS_PER_FUNCTION))
         for start in range(0, len(steps), size):
             self._parts += 1
@@ -97,19 +107,20 @@ class Program:
             _stop_on_failure(f, f.call("i32", part.name, *f.parameters))
         return cycles
 
-    def _step(self, f: Function, step: Step) -> float:
+    def _step(self, f: Function, step: Step, block: int) -> float:
         if isinstance(step, Loop):
             return self._loop(f, step)
         if isinstance(step, Branch):
             return self._branch(f, step)
+        if self.marks:
+            self.marks.enter(f, self._timers[f], step, block)
         start = f.call("i64", self._clock()) if self._is_timed else None
         if isinstance(step, Run):
             cycles = self._run(f, step)
         else:
             cycles = self._copy(f, step) if isinstance(step, Copy) else self._host_call(f, step)
         if start:
-            timer = f.field(f.parameters[-1], Context.TIMER, "ptr").get()
-            f.call("void", self._recorder(), timer, len(self.timed_steps), start)
+            f.call("void", self._recorder(), self._timers[f], len(self.timed_steps), start)
             self.timed_steps.append(step)
         return cycles
 

@@ -18,7 +18,7 @@ from hlotext.plan.steps import step_name
 from hlotext.runtime.donation import donated_arrays
 from hlotext.runtime.executable import Executable, Options, Signature
 from hlotext.runtime.memory import aligned_block, require_memory
-from hlotext.runtime.timing import Event
+from hlotext.runtime.timing import Event, Sample
 
 _LARGE_RESULT = 128 << 10
 """From here on malloc maps fresh pages, whose faults can take longer than the kernels."""
@@ -63,7 +63,9 @@ class CpuExecutable(Executable):
         super().__init__(signature, program.plan.temp_bytes)
         require_memory(self.temp_bytes + signature.nested_result.nbytes)
         self._donated, self._timed = program.plan.donated, program.timed_steps
-        self._timer = np.zeros(3 + 3 * _MAX_EVENTS * options.profile, np.int64)
+        self._marks = marks = program.marks
+        fields = marks.fields if marks else 3 + 3 * _MAX_EVENTS * options.profile
+        self._timer = np.zeros(fields, np.int64)
         self._results = [_Recycler(shape) for shape in signature.results]
         nested = signature.nested_result
         is_flat = signature.results == list(
@@ -123,6 +125,11 @@ class CpuExecutable(Executable):
 
     def run(self, arrays: list[Array]) -> list[Array]:
         return self.signature.flat_results(self(*arrays))
+
+    def sampled_runs(self, arrays: list[Array]) -> list[Sample] | None:
+        from hlotext.backend.cpu.runtime.sampling import sample
+
+        return sample(self.repeatable(arrays), self._marks, self._timer) if self._marks else None
 
     def timed_run(self, arrays: list[Array]) -> list[Event]:
         self._timer[:3] = 0, len(self._timer) // 3 - 1, threading.get_ident()

@@ -40,6 +40,9 @@ class System:
     def yield_processor(self) -> None:
         self._c("sched_yield")
 
+    def sleep(self, microseconds: int) -> None:
+        self._c("usleep", constant(microseconds, "i32"))
+
     def initialise(self, mutex: Value, condition: Value) -> None:
         self._c("pthread_mutex_init", mutex, NULL)
         self._c("pthread_cond_init", condition, NULL)
