@@ -118,9 +118,9 @@ def test_the_list_of_passes(golden):
     )
 
 
-@needs("dot")
 @needs("cc")
 def test_the_tutorial(tmp_path):
+    pytest.importorskip("jax")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     steps = re.findall(
         r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", "".join(blocks(DOCS / "tutorial.md", "console"))

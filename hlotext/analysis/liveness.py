@@ -178,6 +178,11 @@ def _updated(i: Instruction) -> list[int | None]:
     if not isinstance(i.op, ops.Fusion):
         return list(range(roles.updated_operands(i)))
     root, found = i.op.calls.root, list[int | None]()
+    if roles.loop_of(i):  # Its operands are the loop's variables, and its results some of them.
+        numbers = [
+            x.op.index if isinstance(x.op, ops.GetTupleElement) else None for x in root.operands
+        ]
+        return [n if n in i.config.fields.get("in_place", ()) else None for n in numbers]
     for output in map(_viewed, root.operands if isinstance(root.op, ops.Tuple) else [root]):
         targets = [_viewed(x).op for x in output.operands[: roles.updated_operands(output)]]
         numbers = [op.number if isinstance(op, ops.Parameter) else None for op in targets]

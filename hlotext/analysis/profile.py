@@ -182,7 +182,7 @@ def _shares(kernel: Instruction, key: Callable[[Instruction], Key]) -> Counter[K
     """A kernel's time cannot be measured in parts, so it is divided as its arithmetic is."""
     shares = Counter[Key]()
     for i, runs in _parts([kernel], 1):
-        shares[key(i)] += runs * cost.flops(i)
+        shares[key(i)] += runs * cost.flops(i, cost.weight)
     return +shares or Counter([key(kernel)])
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
 import linecache
 import os
 import re
 from collections.abc import Hashable, Iterator, Sequence
+from pathlib import Path
 
 from hlotext.data.display import printable
 from hlotext.ir import ops
@@ -31,7 +33,8 @@ class Sources:
 
     def __init__(self, module: Module) -> None:
         self._module = module
-        self._places = Places(module.source_tables)
+        places, nearby = Places(module.source_tables), functools.cache(_nearby)
+        self._frames = functools.cache(lambda metadata: list(map(nearby, places.frames(metadata))))
         self._fields = functools.cache(fields)
         self._line_ends = functools.cache(_line_ends)
 
@@ -42,7 +45,7 @@ class Sources:
         """
         found: dict[Frame, None] = {}
         for x in (i, *(self._enclosing(i) if calls is None else reversed(calls))):
-            found |= dict.fromkeys(self._places.frames(x.annotations.get("metadata", "")))
+            found |= dict.fromkeys(self._frames(x.annotations.get("metadata", "")))
         if not found and isinstance(i.op, ops.Fusion):
             return next(filter(None, map(self.stack, reversed(i.op.calls.instructions))), [])
         return list(found)
@@ -104,6 +107,14 @@ class Sources:
                 for callee in i.op.callees:
                     callers[callee].append(i)
         return found
+
+
+def _nearby(frame: Frame) -> Frame:
+    """JAX records whole paths, and one from the working folder is easier to read."""
+    with contextlib.suppress(OSError, ValueError):
+        if not frame.is_library and (here := Path.cwd()) != here.parent:
+            return frame._replace(file=str(Path(frame.file).relative_to(here)))
+    return frame
 
 
 def _line_ends(source: Source) -> list[int]:

@@ -10,10 +10,11 @@ from hlotext.analysis.sources import find_instruction
 from hlotext.compiler import target_of
 from hlotext.ir import ops
 from hlotext.ir.errors import Source, Span
-from hlotext.ir.module import Computation, Instruction, Module
+from hlotext.ir.module import Computation, Instruction, Module, callees_first
 from hlotext.passes import cost
 from hlotext.passes.fusion import roles
 from hlotext.passes.fusion.graph import Graph
+from hlotext.passes.fusion.loops import plan_loop
 from hlotext.passes.fusion.nests import NestFusion
 from hlotext.passes.fusion.rows import RowFusion
 from hlotext.passes.pipeline import Pipeline
@@ -46,17 +47,21 @@ def why_not_fused(module: Module, first: str, second: str, device: str = "cpu") 
 
 
 def _contents(i: Instruction) -> Iterator[Instruction]:
+    """With all that is in it, if it is a fusion. That may be a whole loop."""
     yield i
-    if isinstance(i.op, ops.Fusion):
-        for inner in i.op.calls.instructions:
+    waiting = [i.op.calls] if isinstance(i.op, ops.Fusion) else []
+    while waiting:
+        for inner in waiting.pop().instructions:
             if not isinstance(inner.op, ops.Parameter):
-                yield from _contents(inner)
+                yield inner
+            if isinstance(inner.op, ops.Fusion | ops.While | ops.Conditional):
+                waiting += inner.op.callees
 
 
 def _kernels_in(module: Module) -> dict[Instruction, set[Instruction]]:
     computations = module.computations
     calls = (i.op for c in computations for i in c.instructions)
-    fused = {op.calls for op in calls if isinstance(op, ops.Fusion)}
+    fused = set(callees_first([op.calls for op in calls if isinstance(op, ops.Fusion)]))
     return {i: set(_contents(i)) for c in computations if c not in fused for i in c.instructions}
 
 
@@ -76,7 +81,7 @@ def _after_compiling(module: Module, names: Sequence[str], target: Target) -> tu
             return False, f" {original.name} {_why_gone(original)}"
     a, b = _closest(sides[0], sides[1], homes)
     before = homes[a].clone()
-    pipeline.run(["fusion", "row-fusion"])
+    pipeline.run_fusion()
     for kernel in (i for c in control_computations(module) for i in c.instructions):
         if {a.name, b.name} <= {i.name for i in _contents(kernel)}:
             return True, f" {_how_fused(kernel, {a.name, b.name})}"
@@ -125,11 +130,24 @@ def _closest(
 
 
 def _how_fused(kernel: Instruction, names: set[str]) -> str:
+    if loop := roles.loop_of(kernel):
+        steps = (x for x in _contents(kernel) if x is not kernel and isinstance(x.op, ops.Fusion))
+        if not any(names <= {i.name for i in _contents(step)} for step in steps):
+            return f"they are steps of the loop {loop.name}, which is one kernel"
+        return "they are in one loop nest"
     parts = kernel.op.calls.instructions if isinstance(kernel.op, ops.Fusion) else []
     nests = [{i.name for i in _contents(x)} for x in parts if isinstance(x.op, ops.Fusion)]
     if roles.rows_of(kernel) is None or any(names <= nest for nest in nests):
         return "they are in one loop nest"
     return "they are in one kernel, in separate loops over the same rows"
+
+
+def refusals_of_loops(fused: Module, target: Target) -> dict[str, str]:
+    """By its name, why a loop that is left is not one kernel."""
+    steps = (i for c in control_computations(fused) for i in c.instructions)
+    loops = [i for i in steps if isinstance(i.op, ops.While) and target.has_kernel_loops]
+    plans = {loop.name: plan_loop(loop, target) for loop in loops}
+    return {name: plan for name, plan in plans.items() if isinstance(plan, str)}
 
 
 def refusals_between_kernels(

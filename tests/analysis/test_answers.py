@@ -79,6 +79,10 @@ def test_why_follows_a_call(other):
     assert "are fused" in hlotext.why_not_fused(load("why_relu"), other, "jit_relu_.1")
 
 
+def test_why_looks_into_a_loop_that_is_one_kernel():
+    assert "are fused" in hlotext.why_not_fused(load("nan_sim2"), "sqrt.1", "add.1")
+
+
 def test_why_tells_two_calls_of_one_function_apart():
     relu = "f { a = f32[64] parameter(0) ROOT b = abs(a) }"
     body = """x = f32[64] parameter(0) first = call(x), to_apply=f
@@ -90,6 +94,7 @@ def test_why_tells_two_calls_of_one_function_apart():
 
 def test_an_update_in_place_is_one_buffer():
     assert hlotext.cost(load("peak_scan"))["peak_bytes"] // 10**5 == 21
+    assert hlotext.cost(hlotext.optimize(load("peak_scan")))["peak_bytes"] // 10**5 <= 21
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from hlotext.analysis.explorer.page import page_with
 from hlotext.analysis.explorer.steps import Steps, Table, packed_memory
 from hlotext.analysis.sources import Sources, code_of
-from hlotext.analysis.why import refusals_between_kernels
+from hlotext.analysis.why import refusals_between_kernels, refusals_of_loops
 from hlotext.api import load
 from hlotext.backend.support import with_devices
 from hlotext.collector import paused_collector
@@ -112,6 +112,8 @@ class Explorer:
             for (a, b), reasons in refusals_between_kernels(self._unfused, fused, target).items():
                 self._facts(a).setdefault("apart", []).append((b, reasons))
                 self._facts(b).setdefault("apart", []).append((a, reasons))
+            for name, reason in refusals_of_loops(fused, target).items():
+                self._facts(name)["steps"] = reason
         try:
             made = compilation_of(fused, self._device, self._options, runs_passes=False)
             for kernel, texts in made.kernel_texts().items():

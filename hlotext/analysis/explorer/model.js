@@ -85,9 +85,11 @@ class Step {
     return (callee.hasLoop ??= callee.rows.some(x => this.isLoop(x)));
   }
 
-  // The instructions of a fusion, through any fusions in it.
+  // The instructions of a fusion, through any fusions and loops in it.
   inside(row) {
-    return row.opcode === "fusion" ? this.callees(row)[0].rows.flatMap(x => this.inside(x)) : [row];
+    const reached = new Set(row.opcode === "fusion" ? this.callees(row) : []);
+    for (const { rows } of reached) for (const x of rows.filter(isEntering)) this.callees(x).forEach(c => reached.add(c));
+    return [...reached].flatMap(computation => computation.rows);
   }
 
   // The kernels that hold what passes made of an instruction. All of that has its line of text.

@@ -65,6 +65,7 @@ export function aboutInstruction(step, instruction, go) {
     section("Compiled into", becomes.slice(0, MOST_LINES).map(x => link(x.row.name, () => go(x, compiled())))),
     section("Time", "seconds" in facts && timing(facts)),
     code(step, row, data.code[facts.code] ?? {}),
+    section("Not one kernel, because", facts.steps && paragraph(facts.steps)),
     section("Not fused with", (facts.apart ?? []).slice(0, MOST_LINKS).map(([name, reasons]) =>
       paragraph(link(name, () => go(step.find(name))), dim(reasons.join("; "))))),
     section("Operands", links(computation.operands(row))),
