@@ -94,3 +94,33 @@ GPU_CASES = {
     "loop of products": recurrence(40, 96),
     "loop with large branches": loop(("f32[3000]", "f32[]"), branch("f32[3000]")),
 }
+
+
+def softmax_attention(dtype, queries, keys, depth, width, scaled="divide(e, sums)"):
+    """Causal, with the softmax in f32. It also gives each row's sum."""
+    whole, heads = f"[2,{queries},{keys}]", "lhs_batch_dims={0}, rhs_batch_dims={0}"
+    return (
+        parameters(
+            *(f"{dtype}[2,{n},{d}]" for n, d in ((queries, depth), (keys, depth), (keys, width)))
+        )
+        + f"""
+    s = f32{whole} dot(x, y), {heads}, lhs_contracting_dims={{2}}, rhs_contracting_dims={{2}}
+    i = s32{whole} iota(), iota_dimension=1 j = s32{whole} iota(), iota_dimension=2
+    seen = compare(multiply(i, s32{whole} broadcast(s32[] constant(3))), j), direction=GE
+    m = select(seen, s, f32{whole} broadcast(f32[] constant(-inf)))
+    peak = reduce(m, f32[] constant(-inf)), dimensions={{2}}, to_apply=max_f32
+    peaks = f32{whole} broadcast(peak), dimensions={{0,1}} e = exponential(subtract(m, peaks))
+    sum = reduce(e, {ZERO}), dimensions={{2}}, to_apply=add_f32
+    sums = f32{whole} broadcast(sum), dimensions={{0,1}} p = {dtype}{whole} convert({scaled})
+    o = dot(p, z), {heads}, lhs_contracting_dims={{2}}, rhs_contracting_dims={{1}}
+    t = tuple(o, sum)"""
+    )
+
+
+ROUNDED_CASES = {
+    "attention in one pass": softmax_attention("f32", 70, 150, 20, 27),
+    "attention in one pass of bf16": softmax_attention("bf16", 64, 130, 32, 24),
+    "attention with wide heads": softmax_attention("f16", 33, 130, 128, 128),
+    "attention in three passes": softmax_attention("f32", 70, 100, 24, 24, "tanh(divide(e, sums))"),
+}
+"""Their results are not whole numbers."""

@@ -175,7 +175,7 @@ LOW_THRESHOLDS = {
     "passes.algebra.updates": {"_LEAST_RATIO": 0},
     "passes.expand.dilation": {"_LEAST_PRODUCTS": 1},
     "passes.fusion.anchors": {"MAX_KERNEL_SIZE": 12, "_MANY_UPDATES": 2},
-    "passes.fusion.roles": {"_LIBRARY_DOT_SIZE": 1},
+    "passes.fusion.roles": {"LIBRARY_DOT_SIZE": 1},
     "passes.fusion.rows": {"_MIN_ROWS": 2, "MIN_PRODUCT_ROWS": 4, "_WORTH_SHARING": 1},
     "passes.fusion.row_locality": {"MIN_PRODUCT_ROWS": 4},
     "passes.fusion.loops": {"MIN_ROWS": 2},

@@ -28,6 +28,7 @@ from hlotext.passes.expand.empty import remove_empty_arrays
 from hlotext.passes.expand.lapack import expand_small_lapack
 from hlotext.passes.expand.products import rewrite_products
 from hlotext.passes.expand.vendors import expand_vendor_calls
+from hlotext.passes.fusion.attention import fuse_attention
 from hlotext.passes.fusion.epilogues import fuse_epilogues
 from hlotext.passes.fusion.loops import fuse_while_loops
 from hlotext.passes.fusion.nests import fuse_loops
@@ -172,6 +173,12 @@ PASSES = {
             takes_target=True,
         ),
         Pass("fusion", "Group instructions into loop nests", fuse_loops, takes_target=True),
+        Pass(
+            "attention-fusion",
+            "Join two products and the softmax between",
+            fuse_attention,
+            takes_target=True,
+        ),
         Pass("while-fusion", "Run a whole loop as one kernel", fuse_while_loops, takes_target=True),
         Pass("row-fusion", "Run neighbouring nests row by row", fuse_rows, takes_target=True),
     )
@@ -219,7 +226,13 @@ class Pipeline:
         self.target = target
         self._disabled = {find_pass(name).name for name in disable}
         if "fusion" in self._disabled:
-            self._disabled |= {"weight-packing", "epilogue-fusion", "while-fusion", "row-fusion"}
+            self._disabled |= {
+                "weight-packing",
+                "epilogue-fusion",
+                "attention-fusion",
+                "while-fusion",
+                "row-fusion",
+            }
         if required := [name for name in self._disabled if PASSES[name].is_required]:
             raise HloError(f"{required[0]} cannot be disabled: no backend runs without it")
         if has_dynamic_shapes(module):
@@ -230,7 +243,16 @@ class Pipeline:
         return self.run_fusion()
 
     def run_fusion(self) -> Module:
-        self.run(["epilogue-fusion", "fusion", "while-fusion", "row-fusion", "unique-names"])
+        self.run(
+            [
+                "epilogue-fusion",
+                "fusion",
+                "attention-fusion",
+                "while-fusion",
+                "row-fusion",
+                "unique-names",
+            ]
+        )
         return self.module
 
     def run_until_fusion(self) -> None:

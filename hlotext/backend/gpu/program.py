@@ -9,7 +9,7 @@ from dataclasses import replace
 from hlotext.backend.gpu.emit import emit_kernel
 from hlotext.backend.gpu.emit.functions import Function, Kernels, Launch, Region, source_of
 from hlotext.backend.gpu.emit.persistent import emit_loop
-from hlotext.backend.gpu.hardware import ALIGNMENT, most_parameters
+from hlotext.backend.gpu.hardware import ALIGNMENT, BLOCK, most_parameters
 from hlotext.backend.gpu.libraries import library_call
 from hlotext.backend.gpu.libraries.calls import LibraryCall
 from hlotext.backend.gpu.schedule import schedule_kernel
@@ -59,6 +59,11 @@ def launches_of(step: Run) -> list[tuple[Launch, list[Region]]]:
     return step.routine.bound(arrays, step.scratch) if step.routine.launches else []
 
 
+def _is_small_copy(step: Step) -> bool:
+    """A block does it in one turn."""
+    return isinstance(step, Copy) and step.source.nbytes <= BLOCK
+
+
 class Program:
     alignment = ALIGNMENT
 
@@ -72,8 +77,8 @@ class Program:
         emitted = {kernel: emit_kernel(kernel, own, target) for kernel, own in schedules.items()}
         self._routines = {instruction: emitted[kernel] for instruction, kernel in kernels.items()}
         self._copies: dict[int, Kernels] = {}
-        self.loops: dict[Run, Loop] = {}
-        """Each persistent kernel, with the loop that it does."""
+        self.loops: dict[Run, list[Step]] = {}
+        """Each persistent kernel, with the steps that it does."""
         self.loop_schedules: list[Persistent] = []
         self.counter: Stored | None = None
         """The grid barrier's, which must start at zero. Sharing it keeps such kernels apart."""
@@ -112,26 +117,32 @@ class Program:
 
     def _fuse_loops(self, steps: list[Step]) -> None:
         """Outer loops come first, since they take their inner ones along."""
-        for number, step in enumerate(steps):
-            if isinstance(step, Loop) and (fused := self._as_one_kernel(step)):
-                steps[number] = fused
-            else:
-                for block in blocks_of(step):
-                    self._fuse_loops(block)
+        done: list[Step] = []
+        for step in steps:
+            if isinstance(step, Loop):
+                starts = list(itertools.takewhile(_is_small_copy, reversed(done)))[::-1]
+                if fused := self._as_one_kernel(starts, step):
+                    done[len(done) - len(starts) :] = [fused]
+                    continue
+            for block in blocks_of(step):
+                self._fuse_loops(block)
+            done.append(step)
+        steps[:] = done
 
-    def _as_one_kernel(self, loop: Loop) -> Run | None:
+    def _as_one_kernel(self, starts: list[Step], loop: Loop) -> Run | None:
+        """`starts` are the copies that set its state."""
         if not may_persist(loop):
             return None
         before = self.plan.temp_bytes, self.counter
-        loop = self._without_libraries(loop)
-        launches = [x for step in all_steps([loop]) for x, _ in self._launches(step)]
+        steps = [*starts, self._without_libraries(loop)]
+        launches = [x for step in all_steps(steps) for x, _ in self._launches(step)]
         if schedule := schedule_loop([x.function for x in launches], self.target):
             if schedule.blocks > 1:
                 self.counter = self.counter or self._reserve("grid barrier", U32.nbytes)
             name = kernel_name(loop.instruction, next(self._numbers))
-            fused = emit_loop(name, loop, schedule, self._launches, self.counter)
+            fused = emit_loop(name, steps, schedule, self._launches, self.counter)
             if len(fused.inputs + fused.outputs) <= most_parameters(self.target.capability):
-                self.loops[fused] = loop
+                self.loops[fused] = steps
                 self.loop_schedules.append(schedule)
                 return fused
         self.plan.temp_bytes, self.counter = before

@@ -45,7 +45,7 @@ def _traffic(program: Program, steps: list[Step], runs: int) -> Iterator[Traffic
             yield Traffic(name, runs, sum(x.nbytes for group in arrays_of(step) for x in group))
         if isinstance(step, Run):
             yield from (_of_function(launch.function, runs) for launch, _ in launches_of(step))
-            inner = _traffic(program, [program.loops[step]], runs) if step in program.loops else ()
+            inner = _traffic(program, program.loops[step], runs) if step in program.loops else ()
             yield from (x._replace(is_launch=False) for x in inner)
         rounds = step.trip_count if isinstance(step, Loop) and step.trip_count is not None else 1
         for block in blocks_of(step):

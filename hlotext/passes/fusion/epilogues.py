@@ -116,7 +116,8 @@ def library_product(instruction: Instruction, target: Target) -> LibraryProduct 
 
 def _epilogue(dot: Instruction, users: Users) -> _Epilogue:
     inside, bias, addend = [dot], None, None
-    if dot.dtype not in _ROUNDING or dot.dtype is not dot.operands[0].dtype:
+    is_single = roles.dot_sizes(dot)[0] == 1  # A batch has no bias, and may be attention's.
+    if not is_single or dot.dtype not in _ROUNDING or dot.dtype is not dot.operands[0].dtype:
         return _Epilogue(inside, None, None, False)
     while len(users[inside[-1]]) == 1 and type((add := users[inside[-1]][0]).op) is ops.Add:
         other = add.operands[add.operands[0] is inside[-1]]
@@ -139,11 +140,9 @@ def _epilogue(dot: Instruction, users: Users) -> _Epilogue:
 
 
 def _is_bias(x: Instruction, dot: Instruction) -> bool:
-    batch, _, columns, _ = roles.dot_sizes(dot)
+    columns = roles.dot_sizes(dot)[2]
     is_along_rows = isinstance(x.op, ops.Broadcast) and x.op.dimensions == (len(x.dims) - 1,)
-    return (
-        is_along_rows and batch == 1 and x.operands[0].dims == (columns,) and x not in dot.operands
-    )
+    return is_along_rows and x.operands[0].dims == (columns,) and x not in dot.operands
 
 
 def _gelu_of(x: Instruction, users: Users) -> list[Instruction]:

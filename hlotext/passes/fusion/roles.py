@@ -36,7 +36,7 @@ _CORE = (ELEMENTWISE - {ops.StochasticConvert}) | MOVEMENT | REDUCING | UPDATING
 _LONGEST_UNROLLED = 4
 """Points of a reduction that is written out, as over the coordinates of a vector in space."""
 
-_LIBRARY_DOT_SIZE = 1 << 18
+LIBRARY_DOT_SIZE = 1 << 18
 """Multiplications. A smaller product takes less time than a launch, so it is better fused."""
 _LIBRARY_TYPES = (dtypes.F16, dtypes.BF16, dtypes.F32, dtypes.F64, dtypes.C64, dtypes.C128)
 _SKINNY = 4
@@ -152,7 +152,7 @@ def is_matrix_product(instruction: Instruction) -> bool:
     if not isinstance(instruction.op, ops.Dot):
         return False
     batch, m, n, k = dot_sizes(instruction)
-    return min(m, n, k) > _SKINNY and batch * m * n * k >= _LIBRARY_DOT_SIZE
+    return min(m, n, k) > _SKINNY and batch * m * n * k >= LIBRARY_DOT_SIZE
 
 
 class Matrix(NamedTuple):

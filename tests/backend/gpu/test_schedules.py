@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from gpu_cases import GPU_CASES, argmax, recurrence
+from gpu_cases import GPU_CASES, ROUNDED_CASES, argmax, recurrence
 from kernel_cases import CASES, NHWC, ZERO, convolution, dot, reduce
 from support import (
     EXAMPLES,
@@ -17,6 +17,8 @@ from support import (
     compile_for,
     entry,
     needs,
+    whole_numbers,
+    wide,
 )
 
 import hlotext
@@ -28,7 +30,7 @@ from hlotext.compiler import compilation_of, compile_module, generate
 from hlotext.runtime.executable import Options
 from hlotext.target import gpu_target
 
-ALL_CASES = CASES | GPU_CASES
+ALL_CASES = CASES | GPU_CASES | ROUNDED_CASES
 T4 = gpu_target(75, 40, 64 << 10)
 on_both = pytest.mark.parametrize("device", ["gpu-sim", "gpu"], indirect=True)
 
@@ -86,6 +88,26 @@ def test_the_emitter_follows_any_schedule(monkeypatch, text, schedule):
     assert_agrees_with_interpreter(entry(text), "gpu-sim")
 
 
+@on_both
+@pytest.mark.parametrize("name", ROUNDED_CASES)
+def test_attention_streams_and_keeps_special_values(device, name):
+    module = entry(ROUNDED_CASES[name])
+    (schedule,) = compilation_of(module, "gpu", Options()).schedules.values()
+    assert schedule.is_online == ("three" not in name)
+    run, reference = compile_for(module, device), hlotext.compile(module, "interpreter")
+    q, k, v = (x / x.dtype.type(4) for x in whole_numbers(module))
+    tolerance = 1e-5 if device == "gpu-sim" and q.dtype == np.float32 else 2e-2
+    for has_special_values in (False, True):
+        if has_special_values:
+            q[0, 5, 0], k[1, 9, 1], v[0, -1, 2], v[0, 20, 3] = np.nan, np.inf, np.inf, -np.inf
+        for got, wanted in zip(run(q, k, v), reference(q, k, v), strict=True):
+            np.testing.assert_allclose(wide(got), wide(wanted), tolerance, tolerance)
+
+
+def test_a_transformer_block_has_few_launches():
+    assert launch_count(program_of(workload("gpt2_block"))) <= 9
+
+
 def test_every_kind_has_a_golden_file(golden):
     texts = []
     for name, text in ALL_CASES.items():
@@ -124,6 +146,7 @@ def test_ptx_needs_no_gpu(has_nvrtc):
         ("transpose_add", 1, 1.25),
         ("layernorm_grad", 3, 1.3),
         ("resnet_block", 5, 5),
+        ("causal_attention", 1, 1.01),
     ],
 )
 def test_bytes_and_launches(name, most_launches, most_bytes):

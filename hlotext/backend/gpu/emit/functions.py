@@ -37,6 +37,12 @@ class Function:
     busy_share: float = 1.0
     """Of its lanes."""
     callees: tuple[Function, ...] = ()
+    is_large: bool = False
+    """Whether ptxas should rather use all registers than spill to fit more blocks."""
+
+    @property
+    def has_barriers(self) -> bool:
+        return self.waits >= Waits.BLOCK
 
     @functools.cached_property
     def written(self) -> set[Buffer]:
@@ -44,7 +50,8 @@ class Function:
 
     def as_kernel(self) -> str:
         # `__restrict__` lets loads take the read-only cache.
-        head = f'extern "C" __global__ void __launch_bounds__({self.threads}) {self.name}'
+        bounds = f"{self.threads}, 1" if self.is_large else self.threads
+        head = f'extern "C" __global__ void __launch_bounds__({bounds}) {self.name}'
         parameters = ", ".join(self._parameters(" __restrict__"))
         return self._text(f"{head}({parameters}) {{\n  const u32 block = blockIdx.x;")
 
@@ -165,7 +172,9 @@ class Functions:
         return self._name + f"_{self._count - 1}" * (self._count > 1)
 
     @contextlib.contextmanager
-    def launch(self, about: str, blocks: int, threads: int, *numbers: str) -> Iterator[Evaluator]:
+    def launch(
+        self, about: str, blocks: int, threads: int, *numbers: str, is_large: bool = False
+    ) -> Iterator[Evaluator]:
         """Adds a launch of the function that the caller writes."""
         code = Code()
         e = Evaluator(code, self._index_type)
@@ -184,6 +193,7 @@ class Functions:
             code.waits,
             list(e.accesses.values()),
             e.busy_lanes / e.launched_lanes if e.launched_lanes else 1.0,
+            is_large=is_large,
         )
         self.launches.append(Launch(function))
 

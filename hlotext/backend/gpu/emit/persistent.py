@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from hlotext.backend.gpu.emit.cuda import C_TYPES, Code, Waits
 from hlotext.backend.gpu.emit.functions import Function, Kernels, Launch, Region, call_block
@@ -19,19 +19,29 @@ LaunchesOf = Callable[[Run | Copy], list[BoundLaunch]]
 
 
 def emit_loop(
-    name: str, loop: Loop, schedule: Persistent, launches_of: LaunchesOf, counter: Stored | None
+    name: str,
+    steps: Sequence[Step],
+    schedule: Persistent,
+    launches_of: LaunchesOf,
+    counter: Stored | None,
 ) -> Run:
-    """`counter` is the grid barrier's."""
-    return _LoopEmitter(loop, schedule, launches_of, counter).step(name)
+    """The loop is the last of the steps. `counter` is the grid barrier's."""
+    return _LoopEmitter(steps, schedule, launches_of, counter).step(name)
 
 
 class _LoopEmitter:
     def __init__(
-        self, loop: Loop, schedule: Persistent, launches_of: LaunchesOf, counter: Stored | None
+        self,
+        steps: Sequence[Step],
+        schedule: Persistent,
+        launches_of: LaunchesOf,
+        counter: Stored | None,
     ) -> None:
-        self._loop, self._schedule, self._launches_of = loop, schedule, launches_of
+        assert isinstance(steps[-1], Loop)
+        self._outermost, self._loop = steps, steps[-1]
+        self._schedule, self._launches_of = schedule, launches_of
         self._code, self._counters = Code(), [counter] if counter and schedule.blocks > 1 else []
-        steps = list(all_steps([loop]))
+        steps = list(all_steps(list(steps)))
         touched = [arrays_of(x) for x in steps if not isinstance(x, Loop) or x.trip_count is None]
         self._written = dict.fromkeys(x for _, writes in touched for x in writes)
         self._outputs = dict.fromkeys(x.storage for x in (*self._written, *self._counters))
@@ -54,10 +64,11 @@ class _LoopEmitter:
 
     def step(self, name: str) -> Run:
         code, schedule = self._code, self._schedule
-        outliving = list(self._move_on_chip())
-        self._copy_state([(self._on_chip[x], self._buffers[x]) for x in outliving], True)
-        self._block([self._loop])
-        self._copy_state([(self._on_chip[x], self._buffers[x]) for x in outliving], False)
+        self._move_on_chip()
+        self._copy_state([x for x in self._on_chip if x.arrays[0] not in self._written], True)
+        self._block(self._outermost)
+        outliving = [x for x in self._on_chip if max(y.end for y in x.arrays) > self._loop.end]
+        self._copy_state(outliving, False)
         inputs, outputs = ([self._buffers[x] for x in own] for own in (self._inputs, self._outputs))
         function = Function(
             name,
@@ -71,32 +82,28 @@ class _LoopEmitter:
             code.shared_bytes,
             code.waits,
             callees=self._callees,
+            is_large=True,
         )
         routine = Kernels(name, inputs, outputs, [Launch(function)])
         reads, writes = ([x.arrays[0] for x in own] for own in (self._inputs, self._outputs))
         return Run(self._loop.instruction, routine, [*reads], writes, None)
 
-    def _move_on_chip(self) -> Iterator[Storage]:
-        """Gives those that hold a value before and after the loop."""
+    def _move_on_chip(self) -> None:
         room = self._schedule.on_chip_bytes
         if room and (callees := max((x.shared_bytes for x in self._callees), default=0)):
             self._code.shared(U8, callees, "for_the_steps")
         for storage in sorted(self._outputs, key=lambda x: x.arrays[0].nbytes):
-            nbytes = round_up(storage.arrays[0].nbytes, ACCESS_BYTES)
-            is_older = storage.arrays[0] not in self._written
-            outlives = max(x.end for x in storage.arrays) >= self._loop.end
-            if nbytes <= room and is_older == outlives:
+            if 0 < (nbytes := round_up(storage.arrays[0].nbytes, ACCESS_BYTES)) <= room:
                 room -= nbytes
                 self._on_chip[storage] = self._code.shared(U8, nbytes, "state")
-                yield from [storage] * outlives
 
-    def _copy_state(self, pairs: Sequence[tuple[str, Buffer]], is_inward: bool) -> None:
+    def _copy_state(self, storages: Sequence[Storage], is_inward: bool) -> None:
         code = self._code
-        for shared, buffer in pairs:
+        for shared, buffer in ((self._on_chip[x], self._buffers[x]) for x in storages):
             with code.loop("int", "threadIdx.x", buffer.size, self._schedule.threads, "at") as at:
                 target, source = (shared, buffer.name)[:: 1 if is_inward else -1]
                 code.do(f"{target}[{at}] = {source}[{at}]")
-        if pairs and is_inward:
+        if storages and is_inward:
             self._block_barrier()
 
     def _block(self, steps: Sequence[Step]) -> None:

@@ -9,7 +9,7 @@ from hlotext.backend.gpu.emit.evaluator import Evaluator
 from hlotext.backend.gpu.emit.functions import Functions
 from hlotext.backend.gpu.emit.nests import emit_nest, new_split, tile_corner
 from hlotext.backend.gpu.emit.operations import render
-from hlotext.backend.gpu.emit.tiles import Span, Tile, assign_all, left_operand, multiply
+from hlotext.backend.gpu.emit.tiles import Span, Tile, assign_all, left_operand, multiply, pipelined
 from hlotext.backend.gpu.hardware import BLOCK, MMA_COLUMNS, MMA_ROWS, QUAD, WARP, mma_depth
 from hlotext.backend.gpu.schedule.kinds import Tiles
 from hlotext.backend.gpu.schedule.products import block_count
@@ -53,37 +53,18 @@ class _ProductEmitter:
         )
 
     def sum_up(self, part: str) -> None:
-        """Each round starts to fetch the tiles of a later one, into the buffer just finished."""
-        e, code, schedule = self.e, self.e.code, self.schedule
-        steps, ahead = (
-            ceil_div(volume(self.product.nest.reduced), schedule.depth),
-            schedule.buffers - 1,
-        )
-        each = ceil_div(steps, schedule.parts)
-        count = code.let(
-            "int", f"lesser<{e.index_type}>({each}, {steps} - {part} * {each})", "steps"
-        )
-        with code.loop("int", "0", f"{count} + {ahead}", 1, "step") as step:
-            if ahead:
-                code.do(f"wait_for_copies<{ahead - 1}>()")
-            code.barrier()
-            with code.when(f"{step} < {count}" if ahead else None):
-                term = code.let(
-                    e.index_type,
-                    f"({e.index_type}({part}) * {each} + {step}) * {schedule.depth}",
-                    "term",
-                )
-                for tile, place in zip((self.left, self.right), self.corner, strict=True):
-                    tile.fill(f"{step} % {schedule.buffers}" if ahead else "0", place, term, BLOCK)
-            if ahead:
-                code.do("commit_copies()")
-                with code.when(f"{step} >= {ahead}"):
-                    self.multiply(
-                        code.let("int", f"({step} - {ahead}) % {schedule.buffers}", "ready")
-                    )
-            else:
-                code.barrier()
-                self.multiply("0")
+        code, index, depth = self.e.code, self.e.index_type, self.schedule.depth
+        steps = ceil_div(volume(self.product.nest.reduced), depth)
+        each = ceil_div(steps, self.schedule.parts)
+        count = code.let("int", f"lesser<{index}>({each}, {steps} - {part} * {each})", "steps")
+
+        def fill(buffer: str, step: str) -> None:
+            term = code.let(index, f"({index}({part}) * {each} + {step}) * {depth}", "term")
+            for tile, place in zip((self.left, self.right), self.corner, strict=True):
+                tile.fill(buffer, place, term, BLOCK)
+
+        with pipelined(code, count, self.schedule.buffers, fill) as (buffer, _):
+            self.multiply(buffer)
 
     def multiply(self, buffer: str) -> None:
         raise NotImplementedError

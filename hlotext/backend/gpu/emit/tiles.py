@@ -14,7 +14,8 @@ pass 2t and 2t + 1 in both factors: sums can then be the next product's A where 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from hlotext.backend.gpu.emit.cuda import C_TYPES, Code, Waits, below
@@ -127,6 +128,29 @@ class Tile:
     def _pair(self, buffer: str, place: str, term: str) -> str:
         low, high = (self.cell(buffer, place, at) for at in (term, f"{term} + 1"))
         return f"*(const u32*)&{low}" if self._staging.along_depth else f"{low} | u32({high}) << 16"
+
+
+@contextlib.contextmanager
+def pipelined(
+    code: Code, steps: str, buffers: int, fill: Callable[[str, str], None]
+) -> Iterator[tuple[str, str]]:
+    """Gives each step's buffer and number. Meanwhile `fill` fetches later steps into the others."""
+    ahead = buffers - 1
+    with code.loop("int", "0", f"{steps} + {ahead}", 1, "step") as step:
+        if not ahead:
+            code.barrier()
+            fill("0", step)
+            code.barrier()
+            yield "0", step
+            return
+        code.do(f"wait_for_copies<{ahead - 1}>()")
+        code.barrier()
+        with code.when(f"{step} < {steps}"):
+            fill(f"{step} % {buffers}", step)
+        code.do("commit_copies()")
+        with code.when(f"{step} >= {ahead}"):
+            ready = code.let("int", f"{step} - {ahead}", "ready")
+            yield code.let("int", f"{ready} % {buffers}", "buffer"), ready
 
 
 def left_operand(top: Sequence[str], bottom: Sequence[str]) -> list[str]:

@@ -8,9 +8,12 @@ from hlotext.backend.gpu.schedule.nests import (
     schedule_nest,
     schedule_transpose,
 )
-from hlotext.backend.gpu.schedule.products import schedule_product
+from hlotext.backend.gpu.schedule.products import SHORTEST_SIDE, schedule_product
 from hlotext.backend.gpu.schedule.rows import schedule_rows
+from hlotext.backend.gpu.schedule.streaming import schedule_streaming
+from hlotext.kernel.products import as_product
 from hlotext.kernel.program import Kernel, Nest, Scatter, Sort, Stage
+from hlotext.passes.fusion.roles import LIBRARY_DOT_SIZE
 from hlotext.target import Target
 
 _SORT_TILES = 512, 2048
@@ -19,11 +22,24 @@ _SORT_TILES = 512, 2048
 
 def schedule_kernel(kernel: Kernel, target: Target) -> Schedule:
     passes_values = bool(kernel.locals or kernel.read.keys() & kernel.outputs)
-    if (kernel.rows or passes_values) and (rows := schedule_rows(kernel, target)):
+    if streaming := schedule_streaming(kernel, target):
+        return streaming
+    has_products = kernel.rows and any(_is_large_product(x) for x in kernel.stages)
+    if (
+        (kernel.rows or passes_values)
+        and not has_products
+        and (rows := schedule_rows(kernel, target))
+    ):
         return rows
     each = tuple(_schedule_stage(stage, target) for stage in kernel.stages)
     is_simple = all(getattr(x, "finish", None) is None and type(x) is not Bitonic for x in each)
     return Stages(each, len(each) > 1 and is_simple and not passes_values)
+
+
+def _is_large_product(stage: Stage) -> bool:
+    """Row by row it would read its whole right factor for each."""
+    is_large = isinstance(stage, Nest) and stage.points >= LIBRARY_DOT_SIZE
+    return is_large and isinstance(stage, Nest) and as_product(stage, SHORTEST_SIDE) is not None
 
 
 def _schedule_stage(stage: Stage, target: Target) -> StageSchedule:

@@ -140,6 +140,22 @@ class Rows(_Printed):
 
 
 @dataclass(frozen=True)
+class Streaming(_Printed):
+    """Two products with work on rows between them. A block takes some queries through all keys."""
+
+    units: tuple[str, str]
+    """What tensor cores multiply, in each product."""
+    queries: int
+    keys: int
+    """Of one tile."""
+    query_staging: Staging
+    key_staging: Staging
+    value_staging: Staging
+    is_online: bool
+    """In one pass with a running maximum, or else in one pass for each stage."""
+
+
+@dataclass(frozen=True)
 class Persistent(_Printed):
     """A whole `while` in one launch. Several blocks meet at grid barriers."""
 
@@ -149,4 +165,4 @@ class Persistent(_Printed):
     """Arrays that the loop writes move to shared memory, the smallest first, up to this in all."""
 
 
-Schedule = Stages | Rows
+Schedule = Stages | Rows | Streaming

@@ -38,6 +38,9 @@ class Geometry(Protocol):
     @property
     def shared_bytes(self) -> int: ...
 
+    @property
+    def has_barriers(self) -> bool: ...
+
 
 def may_persist(loop: Loop) -> bool:
     """Whether generated code can do all of its steps, and none much worse than a library."""
@@ -56,6 +59,8 @@ def schedule_loop(launches: Sequence[Geometry], target: Target) -> Persistent | 
     widest = max((x.blocks for x in launches), default=1)
     if len(launches) > 2 * _MOST_STEPS or widest > _MOST_WAVES * target.multiprocessors:
         return None
+    if any(x.has_barriers and x.threads < BLOCK for x in launches):
+        return None  # Its barriers would wait for threads that it does not have.
     if widest > _ONE_BLOCK_TURNS:
         # One block on each multiprocessor is resident whatever registers it needs.
         blocks = min(widest, target.multiprocessors)
