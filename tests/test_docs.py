@@ -133,9 +133,11 @@ def test_the_tutorial(tmp_path):
         )
 
 
-@pytest.mark.parametrize("page", ["python.md", "passes.md"])
+@pytest.mark.parametrize("page", ["python.md", "passes.md", "jax.md"])
 def test_python_examples(page, monkeypatch):
     monkeypatch.chdir(ROOT)
+    if page == "jax.md":
+        pytest.importorskip("jax")
     code = "".join(blocks(DOCS / page, "python"))
     assert "assert " in code
     exec(code, {})

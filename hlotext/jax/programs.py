@@ -7,9 +7,11 @@ import ctypes
 import functools
 import hashlib
 import os
+import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -27,6 +29,7 @@ from hlotext.readers.stablehlo import module_from_stablehlo
 from hlotext.runtime.executable import Options, Signature
 from hlotext.runtime.memory import require_memory
 
+_T = TypeVar("_T")
 FirstCall = Callable[[list[Array], list[Array], Callable[[], int]], int]
 """It gets the arguments, the results' memory and the call to make. It gives that call's status."""
 _MOST_CARRIED_BYTES = 1 << 20
@@ -54,7 +57,8 @@ class JaxProgram:
             if any(shape.dynamic for shape in self._shapes):
                 raise Refusal("an argument or a result has a dynamic size")
             require_memory(made.plan.temp_bytes)
-            self._loaded = LoadedProgram(made.program, len(self._arguments), options)
+        self.loaded = _in_background(LoadedProgram, made.program, len(self._arguments), options)
+        """LLVM works on it while XLA compiles the stub. For an eager op the two take as long."""
         self.donated: dict[int, int] = made.plan.donated
         """For a result, the argument whose memory it must have. Neither counts tokens."""
         self.has_effects, self.is_repeatable = _traits(module)
@@ -72,15 +76,34 @@ class JaxProgram:
 
     def new_state(self) -> State:
         check, self.first_call = self.first_call, None
-        return State(self, self._loaded.record, self._sizes, check and self._through(check))
+        return State(self, self.loaded.result().record, self._sizes, check and self._through(check))
 
     def _through(self, first_call: FirstCall) -> Callable[[int], int]:
+        loaded = self.loaded.result()
+
         def call(table: int) -> int:
             addresses = (ctypes.c_void_p * len(self._shapes)).from_address(table)
             arrays, count = arrays_at(addresses[:], self._shapes), len(self._arguments)
-            return first_call(arrays[:count], arrays[count:], lambda: self._loaded.run(table))
+            return first_call(arrays[:count], arrays[count:], lambda: loaded.run(table))
 
         return call
+
+
+def _in_background(function: Callable[..., _T], *args: Any) -> Future[_T]:
+    future = Future[_T]()
+
+    def work(*args: Any) -> None:
+        try:
+            with paused_collector():
+                future.set_result(function(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    try:
+        threading.Thread(target=work, args=args, name="hlotext").start()
+    except RuntimeError:  # No thread can start while Python exits, or past the system's limit.
+        work(*args)
+    return future
 
 
 def _traits(module: Module) -> tuple[bool, bool]:

@@ -83,11 +83,18 @@ def marked(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _with_stubs(request: Request, parts: list[str]) -> Any:
     """XLA's executable, with hlotext's code for the named functions or else for the whole."""
-    if not parts:
-        program = _program(request, request.module)
-        return request.by_xla(mlir.stub_module(request.module, program))
-    made = {name: _program(request, mlir.extracted(request.module, name)) for name in parts}
-    return request.by_xla(mlir.with_stub_functions(request.module, made))
+    modules = {name: mlir.extracted(request.module, name) for name in parts}
+    modules = modules or {"main": request.module}
+    made = {name: _program(request, module) for name, module in modules.items()}
+    if parts:
+        stubs = mlir.with_stub_functions(request.module, made)
+    else:
+        stubs = mlir.stub_module(request.module, made["main"])
+    try:
+        return request.by_xla(stubs)
+    finally:
+        for program in made.values():
+            program.loaded.result()  # Its own error says more than XLA's account of it.
 
 
 def _program(request: Request, module: Any) -> JaxProgram:

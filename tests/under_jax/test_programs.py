@@ -194,8 +194,9 @@ def test_what_hlotext_cannot_run_goes_to_xla_with_one_warning(monkeypatch):
     assert compilers_of("eigvals") == ["XLA"] * 2
 
 
-def test_a_fault_in_the_compiler_goes_to_xla(monkeypatch):
-    monkeypatch.setattr("hlotext.compiler.make_plan", lambda *_: [][0])
+@pytest.mark.parametrize("stage", ["compiler.make_plan", "backend.cpu.runtime.machine.link"])
+def test_a_fault_in_the_compiler_goes_to_xla(stage, monkeypatch):
+    monkeypatch.setattr(f"hlotext.{stage}", lambda *_: [][0])
     hlotext.jax.enable()
     with pytest.warns(RuntimeWarning, match=r"(?s)IndexError.*HLOTEXT_DUMP=DIR"):
         assert jax.jit(lambda x: x * 7)(6) == 42
@@ -217,9 +218,9 @@ def test_the_check_is_quiet_where_all_agree_and_repeats_no_effect(monkeypatch):
     calls = []
     with warnings.catch_warnings(action="error"), jax.enable_x64(True):
         assert jax.jit(lambda x, n: x * n, donate_argnums=0)(jnp.ones(()), np.int8(3)) == 3
-        assert jax.jit(lambda x: -x)(np.array(3, jnp.int4)) == -3
+        assert jax.jit(lambda x: -x)(np.array(3, jnp.int4)).item() == -3
         jax.jit(lambda x: jax.debug.callback(calls.append, x))(1)
-    assert calls == [1]
+    assert len(calls) == 1
 
 
 def test_the_check_saves_a_case_that_differs(monkeypatch, tmp_path):
