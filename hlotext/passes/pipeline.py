@@ -43,6 +43,7 @@ from hlotext.passes.names import name_uniquely
 from hlotext.passes.packing import pack_constant_weights
 from hlotext.passes.queries import has_dynamic_shapes
 from hlotext.passes.rewriter import RuleSet
+from hlotext.passes.streaming import stream_softmax
 from hlotext.passes.tuple_simplifier import simplify_tuples
 from hlotext.target import Target
 
@@ -146,6 +147,12 @@ PASSES = {
             "Count each loop's rounds",
             annotate_trip_counts,
             True,
+        ),
+        Pass(
+            "online-softmax",
+            "Stream attention and logsumexp over blocks of keys",
+            stream_softmax,
+            takes_target=True,
         ),
         Pass(
             "gemm-rewriter",
@@ -271,6 +278,8 @@ class Pipeline:
             self.run(_CLEAN_UP)
         if self.run(["optimization-barrier-expander", "gemm-rewriter"]):
             self.run(["tuple-simplifier", "dce"])
+        # After the last clean-up, which would unroll its loop and move its broadcasts.
+        self.run(["online-softmax"])
         self.run(["while-loop-trip-count-annotator", "weight-packing", "unique-names"])
 
     def run(self, passes: Sequence[str | UserPass]) -> bool:
