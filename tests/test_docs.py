@@ -7,6 +7,7 @@ from support import ROOT, command, needs
 
 import hlotext
 from hlotext.backend.support import NEEDS_HOST_QUEUE
+from hlotext.compiler import stage_text
 from hlotext.ir import dtypes, ops
 from hlotext.ir.errors import ShapeError
 from hlotext.ir.ops.base import Trait
@@ -17,6 +18,7 @@ from hlotext.passes.pipeline import describe_passes
 from hlotext.repl.commands import execute
 from hlotext.repl.op_help import example_of
 from hlotext.repl.workspace import Workspace
+from hlotext.runtime.executable import Options
 
 DOCS = ROOT / "docs"
 KINDS = {"pred": "pred", "signed": "s32", "unsigned": "u32", "float": "f32", "complex": "c64"}
@@ -116,6 +118,26 @@ def test_the_list_of_passes(golden):
     golden(
         DOCS / "passes.md", with_generated(DOCS / "passes.md", f"```text\n{describe_passes()}\n```")
     )
+
+
+def test_the_way_through_the_stages(golden):
+    """A marker names a device and a stage, and perhaps the first and the last line to show."""
+    page = DOCS / "architecture.md"
+    module, options = hlotext.parse(blocks(page, "hlo")[0]), Options(2, cpu="x86-64-v3")
+
+    def output(found):
+        marker, device, stage, first, last = found.groups()
+        text = stage_text(module, device, stage, options)
+        text = text[re.search(f"(?m)^{first or ''}", text).start() :]
+        text = text[: re.search(f"(?m)^ *{last}.*", text).end()] if last else text
+        return f"{marker}\n```text\n{text.strip()}\n```\n<!-- end -->"
+
+    pattern = (
+        r'(?s)(<!-- stage: (\w+) ([\w-]+)(?:, from "(.*?)"(?: to "(.*?)")?)? -->).*?<!-- end -->'
+    )
+    text, count = re.subn(pattern, output, page.read_text())
+    assert count == text.count("<!-- stage:") > 5
+    golden(page, text)
 
 
 @needs("cc")
