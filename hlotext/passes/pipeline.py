@@ -10,6 +10,7 @@ from hlotext.ir.errors import HloError, suggestion
 from hlotext.ir.module import Module
 from hlotext.passes.algebra import simplify_algebra
 from hlotext.passes.call_inliner import inline_calls
+from hlotext.passes.channels_last import put_features_last
 from hlotext.passes.constant_folding import fold_constants
 from hlotext.passes.cse import eliminate_common_subexpressions
 from hlotext.passes.dce import eliminate_dead_code
@@ -149,6 +150,12 @@ PASSES = {
             True,
         ),
         Pass(
+            "convolution-layout",
+            "Keep features last between convolutions",
+            put_features_last,
+            takes_target=True,
+        ),
+        Pass(
             "online-softmax",
             "Stream attention and logsumexp over blocks of keys",
             stream_softmax,
@@ -279,7 +286,7 @@ class Pipeline:
         if self.run(["optimization-barrier-expander", "gemm-rewriter"]):
             self.run(["tuple-simplifier", "dce"])
         # After the last clean-up, which would unroll its loop and move its broadcasts.
-        self.run(["online-softmax"])
+        self.run(["convolution-layout", "online-softmax"])
         self.run(["while-loop-trip-count-annotator", "weight-packing", "unique-names"])
 
     def run(self, passes: Sequence[str | UserPass]) -> bool:
