@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from hlotext.ir import ops
-from hlotext.ir.attributes import Dims
+from hlotext.ir.attributes import Dims, Padding
 from hlotext.ir.module import Instruction, Module
 from hlotext.ir.shapes import Shape
 from hlotext.passes.algebra.broadcasts import merge_transposes
 from hlotext.passes.dce import eliminate_dead_code
-from hlotext.passes.queries import ELEMENTWISE, constant_array, inverse, other_axes
+from hlotext.passes.queries import ELEMENTWISE, inverse, other_axes
 from hlotext.passes.rewriter import Rewriter, RuleSet
 from hlotext.target import Target
 
@@ -33,7 +33,9 @@ def put_features_last(module: Module, target: Target) -> bool:
     rules.on(ops.Transpose)(merge_transposes)
 
     @rules.on(ops.Convolution)
-    def between_transposes(b: Rewriter, root: Instruction, op: ops.Convolution) -> Instruction | None:
+    def between_transposes(
+        b: Rewriter, root: Instruction, op: ops.Convolution
+    ) -> Instruction | None:
         """convolution(x) => transpose(convolution(transpose(x)))"""
         if root not in chosen:
             return None
@@ -77,9 +79,22 @@ def _with_features_last(b: Rewriter, root: Instruction, op: ops.Convolution) -> 
         output_feature=last,
     )
     x = b.transpose(x, (at.input_batch, *at.input_spatial, at.input_feature))
+    if isinstance(x.op, ops.Transpose):
+        x, op = _padded(b, x, op)
     shape = Shape(root.dtype, _picked(root.dims, order))
     result = b.add(op.replace(dim_labels=labels), x, kernel, shape=shape, name=root.name)
     return b.transpose(result, inverse(order))
+
+
+def _padded(
+    b: Rewriter, x: Instruction, op: ops.Convolution
+) -> tuple[Instruction, ops.Convolution]:
+    """A pad is computed once, and takes the transpose along, which every tap would repeat."""
+    edges = [Padding(w.pad_low, w.pad_high) for w in op.window]
+    if not any(map(any, edges)) or any(w.lhs_dilate > 1 for w in op.window):
+        return x, op
+    x = b.add(ops.Pad((Padding(), *edges, Padding())), x, b.scalar(0, x.dtype))
+    return x, op.replace(window=tuple(w._replace(pad_low=0, pad_high=0) for w in op.window))
 
 
 def _in_order(b: Rewriter, root: Instruction, order: Dims) -> Instruction:

@@ -10,7 +10,12 @@ from dataclasses import dataclass
 from hlotext.backend.cpu.schedule.fourier import LineBlocks, schedule_fourier
 from hlotext.backend.cpu.schedule.lanes import LaneBlocks, schedule_lanes
 from hlotext.backend.cpu.schedule.nests import NestTasks, schedule_nest
-from hlotext.backend.cpu.schedule.products import ProductTasks, schedule_product, tiled_product
+from hlotext.backend.cpu.schedule.products import (
+    ProductTasks,
+    schedule_product,
+    tiled_product,
+    with_left_gathered,
+)
 from hlotext.backend.cpu.schedule.reordering import (
     ScatterTasks,
     SortTasks,
@@ -46,7 +51,8 @@ def schedule_kernel(kernel: Kernel, target: Target) -> Schedule:
     if kernel.rows or kernel.has_loops:
         phases, shared = [_in_blocks(kernel, target)], []
     else:
-        phases, shared = [_alone(stage, target) for stage in kernel.stages], list(kernel.locals)
+        stages, shared = _with_gathers(kernel, target)
+        phases = [_alone(stage, target) for stage in stages]
     in_order: list[Phase] = []
     for phase in phases:
         in_order.append(phase)
@@ -54,6 +60,16 @@ def schedule_kernel(kernel: Kernel, target: Target) -> Schedule:
             shared += partials.buffers
             in_order.append(schedule_nest(partials.finish, target))
     return Schedule(kernel, tuple(in_order), tuple(shared))
+
+
+def _with_gathers(kernel: Kernel, target: Target) -> tuple[list[Stage], list[Buffer]]:
+    stages, shared = list[Stage](), list(kernel.locals)
+    for stage in kernel.stages:
+        product = tiled_product(stage, target) if isinstance(stage, Nest) else None
+        nests = product and with_left_gathered(product, target, f"gathered{len(shared)}")
+        stages += nests or [stage]
+        shared += [nests[0].stores[0].buffer] if nests else []
+    return stages, shared
 
 
 def _in_blocks(kernel: Kernel, target: Target) -> Phase:

@@ -14,6 +14,7 @@ from hlotext.backend.cpu.schedule.loops import LONGEST_CHAIN, LoopNest, choose_l
 from hlotext.backend.cpu.schedule.pairs import Views, in_pairs
 from hlotext.backend.cpu.schedule.tiling import Tiling, choose_tiling
 from hlotext.ir.dtypes import F32, F64, S32
+from hlotext.kernel.axes import simplify_axes
 from hlotext.kernel.expr import Expr, Load, Substitution, walk
 from hlotext.kernel.index import Axis
 from hlotext.kernel.partials import Partials
@@ -26,6 +27,8 @@ _SHORTEST_SIDE = 4
 """A thinner product uses each loaded element too seldom to gain from tiles."""
 _SHORT_SUM = 64
 """A sum this short fills no vectors either, so then even two columns are better off in tiles."""
+_LEAST_GATHERS = 4
+"""A patch that is gathered less often costs no more than a trip through the last cache."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,27 @@ def tiled_product(nest: Nest, target: Target, row_axis: Axis | None = None) -> P
     is_large = nest.points >= target.l1_bytes // 8
     product = as_product(nest, 2 if is_short else _SHORTEST_SIDE, row_axis) if is_large else None
     return product if product and product.left.dtype in (F32, F64, S32) else None
+
+
+def with_left_gathered(product: Product, target: Target, name: str) -> list[Nest] | None:
+    """A nest that gathers the whole left factor, and then the product, if that is better.
+
+    Otherwise each patch is gathered again for every panel. Read in place, the left factor also
+    leaves the cache to a panel of the whole depth, so packed weights need no packing again.
+    """
+    nest, left = product.nest, product.left
+    axes = (*product.batch, *product.rows, *nest.reduced)
+    buffer = Buffer(name, left.dtype, volume(axes), Role.LOCAL)
+    if buffer.nbytes > target.l3_bytes // 4 or in_pairs(product, target):
+        return None  # It would leave too little of the cache, or be twice as wide as its pairs.
+    tiling = choose_tiling(product, False, target, 1, None, volume(product.rows))
+    if not tiling.patch or tiling.panels.count < _LEAST_GATHERS:
+        return None
+    at = Grid({axis: axis.extent for axis in axes}).index()
+    (total,) = nest.reductions
+    total = replace(total, inputs=(Load(buffer, at) * product.right,))
+    nests = Nest(axes, (Store(buffer, at, left),)), replace(nest, reductions=(total,))
+    return [simplify_axes(x) for x in nests]
 
 
 def schedule_product(product: Product, target: Target) -> ProductTasks:
