@@ -36,8 +36,12 @@ def test_pass(path, golden):
     assert pipeline.run(passes_named_in(path))
     after = hlotext.parse(str(pipeline.module))
     old, new = (hlotext.compile(module, "interpreter") for module in (before, after))
+    rounding = re.search(r"// tolerance: (\S+)", path.read_text())  # If it reorders a float sum.
     for args in edge_inputs(before):
-        assert_same(new(*args), old(*args), signed_zeros=True)
+        if rounding:
+            np.testing.assert_allclose(new(*args), old(*args), 0, float(rounding[1]))
+        else:
+            assert_same(new(*args), old(*args), signed_zeros=True)
     golden(path.with_suffix(".after"), str(after))
 
 

@@ -11,22 +11,38 @@ import math
 from collections.abc import Sequence
 from typing import TypeVar
 
+import numpy as np
+
 from hlotext.ir import ops
 from hlotext.ir.attributes import Dims, Padding
 from hlotext.ir.module import Instruction, Module
 from hlotext.ir.shapes import Shape
 from hlotext.passes.algebra.broadcasts import merge_transposes
 from hlotext.passes.dce import eliminate_dead_code
-from hlotext.passes.queries import ELEMENTWISE, inverse, other_axes
+from hlotext.passes.queries import (
+    ELEMENTWISE,
+    constant_array,
+    control_computations,
+    inverse,
+    other_axes,
+)
 from hlotext.passes.rewriter import Rewriter, RuleSet
 from hlotext.target import Target
 
 T = TypeVar("T")
 
 
+_TRANSPOSED = 2
+_GATHERED = 8
+"""What it costs to move an element in these ways, in elements copied into a patch."""
+
+
 def put_features_last(module: Module, target: Target) -> bool:
-    instructions = (i for computation in module.computations for i in computation.instructions)
-    chosen = {i for i in instructions if _gains(i, target)}
+    chosen: set[Instruction] = set()
+    for computation in () if target.warp else control_computations(module):
+        found = [i for i in computation.instructions if _has_features_early(i)]
+        if found and _gain(found, target) > 0:
+            chosen.update(found)
     if not chosen:
         return False
     rules, restoring = RuleSet(), set[Instruction]()
@@ -58,13 +74,35 @@ def put_features_last(module: Module, target: Target) -> bool:
     return True
 
 
-def _gains(i: Instruction, target: Target) -> bool:
-    if target.warp or not isinstance(i.op, ops.Convolution) or i.op.batch_group_count > 1:
+def _has_features_early(i: Instruction) -> bool:
+    if not isinstance(i.op, ops.Convolution) or i.op.batch_group_count > 1:
         return False
-    at = i.op.dim_labels
-    if math.prod(i.dims[at.output_feature + 1 :]) == 1:
-        return False
-    return i.dims[at.output_feature] >= target.micro_tile_width(i.dtype)
+    return math.prod(i.dims[i.op.dim_labels.output_feature + 1 :]) > 1
+
+
+def _gain(network: list[Instruction], target: Target) -> int:
+    """All convolutions change or none, since each that differs would cost two more transposes."""
+    ends = network[0].operands[0].array.size + network[-1].array.size
+    return sum(_own_gain(i, target) for i in network) - _TRANSPOSED * ends
+
+
+def _own_gain(i: Instruction, target: Target) -> int:
+    assert isinstance(i.op, ops.Convolution)
+    at, kernel = i.op.dim_labels, i.operands[1]
+    features, taps = i.dims[at.output_feature], math.prod(w.size for w in i.op.window)
+    is_constant = constant_array(kernel) is not None
+    if taps > math.prod(i.dims[axis] for axis in at.output_spatial):
+        return 0  # The gradient of a kernel: both factors are images, and one is packed anyway.
+    if features < target.micro_tile_width(i.dtype):
+        return -i.array.size * taps  # Its vectors would be part empty.
+    if i.op.feature_group_count > 1:
+        # Whole vectors of features, but each vector of weights is gathered unless laid out now.
+        return i.array.size * taps * (1 if is_constant else -1)
+    # With features first, patches are copied in runs that are only as long as a row.
+    patches = (i.array.size // features) * (kernel.array.size // features)
+    if is_constant:
+        return patches
+    return patches - _GATHERED * kernel.array.size if taps > 1 else -_TRANSPOSED * kernel.array.size
 
 
 def _with_features_last(b: Rewriter, root: Instruction, op: ops.Convolution) -> Instruction:
@@ -78,6 +116,14 @@ def _with_features_last(b: Rewriter, root: Instruction, op: ops.Convolution) -> 
         output_spatial=spatial,
         output_feature=last,
     )
+    if op.feature_group_count > 1 and (array := constant_array(kernel)) is not None:
+        axes = (*at.kernel_spatial, at.kernel_input_feature, at.kernel_output_feature)
+        kernel = b.constant(np.ascontiguousarray(array.transpose(axes)))
+        labels = labels._replace(
+            kernel_spatial=tuple(range(last - 1)),
+            kernel_input_feature=last - 1,
+            kernel_output_feature=last,
+        )
     x = b.transpose(x, (at.input_batch, *at.input_spatial, at.input_feature))
     if isinstance(x.op, ops.Transpose):
         x, op = _padded(b, x, op)

@@ -16,6 +16,9 @@ from support import (
     require_device,
 )
 
+from hlotext.compiler import stage_text
+from hlotext.runtime.executable import Options
+
 TYPES = [("f32", "f32")] * 3 + [("f64", "f64"), ("bf16", "f32"), ("s8", "s32"), ("s32", "s32")]
 SIZES = [2, 3, 4, 6, 7, 12, 16, 18, 25, 35, 64, 70]
 
@@ -69,6 +72,16 @@ def random_product(pick):
     rows = f"""r = reduce(p, {wide}[] constant(0)), dimensions={{{last}}}, to_apply=max_{wide}
     spread = {shape} broadcast(r), dimensions={{{listed(range(last))}}} out = subtract(p, spread)"""
     return entry(f"{start} p = {shape} {call} {pick.choice(['', 'out = negate(p)', rows])}")
+
+
+def test_a_small_left_factor_is_gathered_once():
+    module = entry("""
+        x = f32[2,5,7,6] parameter(0)
+        w = f32[3,3,6,260] parameter(1)
+        y = convolution(x, w), window={size=3x3 pad=1_1x1_1 stride=1x2}, dim_labels=b01f_01io->b01f
+    """)
+    assert "left factor, in place: gathered" in stage_text(module, "cpu", "schedule", Options())
+    assert_agrees_with_interpreter(module, "cpu")
 
 
 @pytest.mark.parametrize("name", COMPILED)

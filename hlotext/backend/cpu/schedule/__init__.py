@@ -49,7 +49,7 @@ class Schedule:
 
 def schedule_kernel(kernel: Kernel, target: Target) -> Schedule:
     if kernel.rows or kernel.has_loops:
-        phases, shared = [_in_blocks(kernel, target)], []
+        phases, shared = [_in_blocks(kernel, target)], list[Buffer]()
     else:
         stages, shared = _with_gathers(kernel, target)
         phases = [_alone(stage, target) for stage in stages]
