@@ -61,7 +61,7 @@ def header_attributes(module: Module) -> dict[str, str]:
 def shape_text(shape: AnyShape) -> str:
     if isinstance(shape, TupleShape):
         return f"({', '.join(map(shape_text, shape.elements))})"
-    if shape.layout is None:
+    if shape.layout is None or not (shape.rank or shape.layout.details):  # XLA cannot read f32[]{}.
         return str(shape)
     return f"{str(shape)[:-1]}{shape.layout})" if shape.is_buffer else f"{shape}{shape.layout}"
 

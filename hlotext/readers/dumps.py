@@ -21,7 +21,7 @@ _XLA_FILE = re.compile(
     re.VERBOSE,
 )
 _SNAPSHOT = re.compile(
-    r"(?:.*\.)?module_(?P<number>[0-9]{1,18})\.(?P<name>.+?)\.(?:hlo_)?snapshot\.[0-9]+\.pb(?:\.gz)?"
+    r"(?:.*\.)?module_(?P<number>[0-9]{1,18})\.(?P<name>.+?)\.(?:hlo_)?snapshot\.-?[0-9]+\.pb(?:\.gz)?"
 )
 _SNAPSHOTS = 3
 """Their place: after the optimised module."""
