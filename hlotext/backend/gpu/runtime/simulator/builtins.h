@@ -2,7 +2,7 @@
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__
 #define __syncthreads() simulator_wait(kAtBarrier, __LINE__)
