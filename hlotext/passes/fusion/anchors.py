@@ -51,6 +51,8 @@ class Recomputation(NamedTuple):
 
     cost: int
     bytes_read: int
+    arrays: frozenset[Instruction]
+    """Those that it reads. They are listed only while the cost is low enough for them to matter."""
 
 
 class Anchors:
@@ -87,17 +89,20 @@ class Anchors:
         for i in computation.instructions:
             if i not in self._kernel_ops or roles.has_own_loop(i) or type(i.op) in _WHOLE_ARRAY:
                 continue
-            cost, bytes_read = weight(i), 0
+            cost, bytes_read, arrays = weight(i), 0, frozenset[Instruction]()
             for x in dict.fromkeys(i.operands):
                 again = found.get(x)
                 is_shared = len(users[x]) > 1 or x.array.size < i.array.size
                 if again is None or (is_shared and again.cost and not _is_cheap(x, again)):
-                    again = Recomputation(0, x.shape.nbytes)
+                    again = Recomputation(0, x.shape.nbytes, frozenset([x]))
                 if x.array.size > 1 or i.array.size == 1:  # A loop computes a scalar just once.
                     cost, bytes_read = cost + again.cost, bytes_read + again.bytes_read
+                    arrays = arrays | again.arrays if cost <= _CHEAP else frozenset()
             if type(i.op) in (ops.Slice, ops.DynamicSlice):
                 bytes_read = bytes_read * i.array.size // i.operands[0].array.size
-            found[i] = Recomputation(cost, bytes_read)
+            if arrays:  # A stencil's shifted slices of one array fetch it only once.
+                bytes_read = min(bytes_read, sum(x.shape.nbytes for x in arrays))
+            found[i] = Recomputation(cost, bytes_read, arrays)
         return found
 
     def _reading_target(self, update: Instruction) -> Iterator[Instruction]:
