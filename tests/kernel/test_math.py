@@ -61,12 +61,30 @@ def test_unary(device, op, bits):
     assert_close(run(f"x = f{bits}[{x.size}] parameter(0) y = {op}(x)", device, x), exact)
 
 
-def test_power(device):
-    x = samples("float32")
-    y = np.random.default_rng(1).permutation(x)
-    body = f"x = f32[{x.size}] parameter(0) y = f32[{x.size}] parameter(1) z = power(x, y)"
-    x, y = (np.where(np.isnan(z), np.float32("nan"), z) for z in (x, y))  # Only quiet ones.
-    assert_close(run(body, device, x, y), np.power(x.astype(float), y.astype(float)))
+def power(device, x, y):
+    shape = f"f{8 * x.itemsize}[{x.size}]"
+    return run(f"x = {shape} parameter(0) y = {shape} parameter(1) z = power(x, y)", device, x, y)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_power(device, dtype):
+    x, generator = samples(dtype), np.random.default_rng(1)
+    edges = np.array([0, -0.0, 0.5, 1, -1, 2, -2, 3, -3, np.inf, -np.inf, np.nan], dtype)
+    # The logarithm's error counts most where the result is near the ends of the range.
+    near = generator.uniform(0.5, 2, 20_000).astype(dtype)
+    far = (generator.uniform(-1.06, 1.01, near.size) * np.log(np.finfo(dtype).max)).astype(dtype)
+    y = np.concatenate([generator.permutation(x), far / np.log(near), np.tile(edges, edges.size)])
+    x = np.concatenate([x, near, np.repeat(edges, edges.size)])
+    x, y = (np.where(np.isnan(z), edges[-1], z) for z in (x, y))  # Only quiet ones.
+    assert_close(power(device, x, y), np.power(x.astype(np.longdouble), y))
+
+
+@pytest.mark.parametrize("device", ["cpu", "x86-64"], indirect=True)
+def test_whole_powers_are_exact(device):
+    cases = [(x, y, x**y) for x in range(-200, 200) for y in range(53) if abs(x) ** y < 2**53]
+    cases += [(2, y, 2.0**y) for y in range(-1074, 1024)] + [(x * x, 0.5, x) for x in range(999)]
+    x, y, wanted = np.array(cases, float).T
+    np.testing.assert_array_equal(power(device, x, y), wanted)
 
 
 @pytest.mark.parametrize("bits", [32, 64])

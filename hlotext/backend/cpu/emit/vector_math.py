@@ -130,13 +130,18 @@ def _tanh(x: Expr) -> Expr:
     return call("copysign", grown / (grown + 2), x)
 
 
-def _log_of_finite(x: Expr) -> Expr:
+def _log_reduced(x: Expr) -> tuple[Expr, Expr]:
+    """(k, f) with x = 2^k * (1 + f), and 1 + f within a factor of sqrt(2) of 1."""
     shift = _mantissa_bits(x.dtype)
     is_subnormal = x < (2.0**-126 if x.dtype is F32 else 2.0**-1022)
     bits = _bits(select(is_subnormal, x * 2.0**shift, x))
     exponent = (bits - _bits(x.like(math.sqrt(0.5)))) >> shift
     f = (bits - (exponent << shift)).bitcast(x.dtype) - 1
-    k = exponent.to(S32).to(x.dtype) - select(is_subnormal, x.like(shift), 0.0)
+    return exponent.to(S32).to(x.dtype) - select(is_subnormal, x.like(shift), 0.0), f
+
+
+def _log_of_finite(x: Expr) -> Expr:
+    k, f = _log_reduced(x)
     s = f / (f + 2)  # log(1 + f) = 2 atanh(s), and 2 s = f - s f.
     series = [2 / (2 * n + 1) for n in range(1, 5 if x.dtype is F32 else 11)]
     square = s * s
@@ -160,8 +165,54 @@ def _log1p(x: Expr) -> Expr:
     return select(x.eq(0), x, _with_log_edges(whole, corrected))
 
 
+def _head(x: Expr) -> Expr:
+    """The first 26 bits of an f64, so that two such multiply exactly, even with no fused op."""
+    return (_bits(x) & -(1 << 27)).bitcast(F64)
+
+
+def _long_log(x: Expr) -> tuple[Expr, Expr]:
+    """Of a positive f64, as a head and a rest. Together they are good to about 63 bits."""
+    k, f = _log_reduced(x)
+    inverse, divisor = 1 / (f + 2), _head(f + 2)
+    s = f * inverse
+    s_head = _head(s)
+    s_rest = fma(-s_head, f - (divisor - 2), fma(-s_head, divisor, f)) * inverse
+    # log(1 + f) = 2/3 s (3 + s^2 + 3/5 s^4 + ...)
+    square, exact = s * s, s_head * s_head
+    series = _polynomial(square, [3 / (2 * n + 1) for n in range(2, 12)])
+    small = fma(square * square, series, s_rest * (s_head + s))
+    factor = _head(exact + 3 + small)
+    large = s_head * factor
+    small = fma(s_rest, factor, (small - (factor - 3 - exact)) * s)
+    product = _head(large + small)
+    (third, third_rest), (ln2, ln2_rest) = _pieces(Fraction(2, 3), 26, 2), _pieces(_LN2, 32, 2)
+    small = fma(small - (product - large), 2 / 3, fma(product, third_rest, k * ln2_rest))
+    large, whole = product * third, k * ln2
+    head = _head(large + small + whole)
+    return head, small - (head - whole - large)
+
+
+def _long_power(x: Expr, y: Expr) -> Expr:
+    """exp(y log(x)) in f64. It is rounded only at the end, so that 10^2 is exactly 100."""
+    head, rest = _long_log(x)
+    large = _head(y) * head
+    small = fma(y - _head(y), head, y * rest)
+    n, (ln2, ln2_rest) = _exp_reduced(large + small)[0], _pieces(_LN2, 32, 2)
+    large, small = fma(n, -ln2, large), fma(n, -ln2_rest, small)
+    r = large + small
+    lost, near = small - (r - large), r + 1
+    tail = fma(r * r, _polynomial(r, _exp_series(F64)), fma(lost, near, r - (near - 1)))
+    rough = y * _with_log_edges(x, head)
+    # Past 750 the result is zero or infinite, and n would leave the exponent's range.
+    beyond = select(rough < 0, 0.0, rough * math.inf)
+    return select(abs(rough) < 750, call("scale", near + tail, n), beyond)
+
+
 def _pow(x: Expr, y: Expr) -> Expr:
-    size = call("exp", y.to(F64) * _log(abs(x).to(F64))).to(F32)
+    if x.dtype is F64:
+        size = _long_power(abs(x), y)
+    else:
+        size = call("exp", y.to(F64) * _log(abs(x).to(F64))).to(F32)
     size = select(abs(x).eq(1) | y.eq(0), 1.0, size)
     is_whole = call("trunc", y).eq(y)
     is_odd = is_whole & call("trunc", y * 0.5).ne(y * 0.5)
@@ -249,14 +300,14 @@ _BOTH: dict[str, Callable[..., Expr]] = {
     "atan2": _atan2,
     "erf": _erf,
     "cbrt": _cbrt,
+    "pow": _pow,
     "hypot": _hypot,
     "scale": _scale,
     "rsqrt": lambda x: 1 / call("sqrt", x),
 }
 EXPANSIONS: dict[tuple[str, DType], Callable[..., Expr]] = {
     **{(name, dtype): function for name, function in _BOTH.items() for dtype in (F32, F64)},
-    ("pow", F32): _pow,
     ("from_half", U16): lambda x: narrow_floats.decode_format(x, narrow_floats.FORMATS[F16]),
     ("to_half", F32): lambda x: narrow_floats.encode_format(x, narrow_floats.FORMATS[F16]).to(U16),
 }
-"""By op and operand type. The f64 power, which is not here, calls libm for each lane."""
+"""By op and operand type."""
