@@ -19,6 +19,7 @@ import time
 import traceback
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 from random_modules import has_op, random_arguments, random_module
@@ -35,6 +36,8 @@ from support import (
 import hlotext
 from hlotext.analysis.shrink import shrink
 from hlotext.ir import ops
+from hlotext.kernel.lower import lower as lower_one
+from hlotext.kernel.verifier import verify_kernel
 
 LEVELS = ["cpu", "x86-64-v4", "x86-64-v3", "x86-64-v3", "x86-64-v2", "x86-64"]
 """AVX2 counts twice, since most machines have that and no more."""
@@ -86,12 +89,20 @@ def assert_agree(module, got, wanted):
             np.testing.assert_array_equal(wide(x), wide(y))
 
 
+def verified(*args):
+    verify_kernel(kernel := lower_one(*args))
+    return kernel
+
+
 def failure_of(module, seed, setting):
     """None, or the kind of failure and its details."""
     try:
         args = random_arguments(module, seed)
         wanted = hlotext.compile(module, "interpreter")(*args)
-        with low_thresholds(setting.has_low_thresholds):
+        with (
+            low_thresholds(setting.has_low_thresholds),
+            patch("hlotext.kernel.lower.lower", verified),
+        ):
             options = {"threads": setting.threads, "disable_passes": setting.disabled}
             like = SMALL_CACHES[seed % 3] if setting.has_low_thresholds else None
             run = compile_for(module, setting.device, like, **options)

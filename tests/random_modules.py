@@ -263,7 +263,7 @@ class Maker(Emitter):
         def laid_out(dims):
             tiles, text = self.random.choice([((), ""), ((), ""), *TILES])
             order = tuple(self.shuffled(range(len(dims))))
-            return Shape(x.dtype, dims, layout=Layout(order, text, tiles))
+            return Shape(x.dtype, dims, layout=Layout(order, text, tiles) if dims or text else None)
 
         if self.is_for_xla or x.array.size > 1000:
             return None

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from fuzz import assert_agree
 from hypothesis import given, strategies
 from random_modules import random_arguments, random_module
 from support import (
@@ -49,7 +50,7 @@ def test_optimised_equals_unoptimised(target, seed):
     optimised = hlotext.parse(
         str(Pipeline(module.clone(), target_of(target), verify=True).run_all())
     )
-    assert_same(hlotext.compile(optimised, "interpreter")(*args), wanted)
+    assert_agree(module, hlotext.compile(optimised, "interpreter")(*args), wanted)
 
 
 @pytest.mark.parametrize("name", COMPILED)
@@ -63,7 +64,7 @@ def test_device_equals_interpreter(name, seed):
         run = compile_for(module, name, like, threads=1 + seed % 3, disable_passes=disabled)
     copies = [x.copy() for x in args]
     for _ in range(2):
-        assert_same(run(*args), wanted)
+        assert_agree(module, run(*args), wanted)
     assert_same(tuple(args), tuple(copies))
 
 

@@ -6,6 +6,8 @@ import pytest
 from semantic_cases import HIGH, LOW, PROGRAMS, arguments, inf, nan
 from support import assert_same, run
 
+from hlotext.ir import dtypes
+
 # An op, its type, its operands, and its result.
 ELEMENTWISE = [
     ("divide", "s32", [7, -7, 5, LOW], [2, 2, 0, -1], [3, -3, -1, LOW]),
@@ -134,11 +136,36 @@ def test_a_new_nan_stays_one_in_every_narrow_type(device):
     cases += [("sqrt", dtype, [[-1, nan]], dtype) for dtype in types]
     body, args = side_by_side(cases, 20)
     assert all(np.isnan(x.astype("f")).all() for x in run(body, device, *args))
-    x = np.uint32([0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001]).view("f")
-    converts = ", ".join(f"{dtype}[3] convert(x)" for dtype in types)
+
+
+def test_every_payload_stays_a_nan(device):
+    types = [x for x in dtypes.BY_NAME.values() if x.is_float and x.bits < 32]
+    types = [x for x in types if np.isnan(np.float32(nan).astype(x.numpy).astype("f"))]
+    assert len(types) == 10
+    x = np.uint32([0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001, 0x7FFF8000]).view("f")
+    y = np.uint64([2**63 - 1, 2**64 - 1, (0x7FF << 52) + 1, 0x7FFFFFFF << 32]).view("d")
+    z = np.uint16([0x7FFF, 0xFFFF, 0x7F81, 0x7FC1]).view(dtypes.BF16.numpy)
+    calls = [f"{dtype}[4] convert({name})" for dtype in types for name in "xyz"]
+    calls += [f"{op}(z)" for op in ("exponential", "tanh", "log", "sine", "erf", "rsqrt", "cbrt")]
+    calls += [f"{op}(z, z)" for op in ("add", "power", "atan2", "remainder")]
+    body = "x = f32[4] parameter(0) y = f64[4] parameter(1) z = bf16[4] parameter(2) "
+    body += "cut = f32[4] reduce-precision(x), exponent_bits=8, mantissa_bits=7 "
+    body += "sum = bf16[] dot(x, x), lhs_contracting_dims={0}, rhs_contracting_dims={0} "
     with np.errstate(invalid="ignore"):
-        results = run(f"x = f32[3] parameter(0) y = tuple({converts})", device, x)
-        assert all(np.isnan(y.astype("f")).all() for y in results)
+        results = run(f"{body} t = tuple(cut, sum, {', '.join(calls)})", device, x, y, z)
+        for call, result in zip(["cut", "sum", *calls], results, strict=True):
+            assert np.isnan(result.astype("f")).all(), call
+
+
+@pytest.mark.parametrize("bits", [32, 64])
+def test_strict_rounds_after_every_op(device, bits):
+    names = " ".join(f"{x} = f{bits}[40] parameter({n})" for n, x in enumerate("abc"))
+    body = f"{names} y = tuple(add(multiply(a, b), c), sqrt(subtract(negate(c), multiply(b, a))))"
+    a, b = np.random.default_rng(0).uniform(1, 2, (2, 40)).astype(f"float{bits}")
+    c, largest = -a * b, np.finfo(a.dtype).max
+    a[0], b[0], c[0] = largest, 1.5, -largest
+    zeros = [0] * 39
+    assert_same(run(body, device, a, b, c, strict=True), ([inf, *zeros], [nan, *zeros]))
 
 
 def test_narrow_sums_accumulate_in_f32(device):

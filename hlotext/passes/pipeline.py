@@ -14,6 +14,7 @@ from hlotext.passes.channels_last import put_features_last
 from hlotext.passes.constant_folding import fold_constants
 from hlotext.passes.cse import eliminate_common_subexpressions
 from hlotext.passes.dce import eliminate_dead_code
+from hlotext.passes.eigenvalues import drop_unused_eigenvectors
 from hlotext.passes.expand import (
     dilation,
     layouts,
@@ -141,6 +142,7 @@ PASSES = {
         ),
         Pass("while-loop-unroller", "Unroll short loops", unroll_loops),
         Pass("while-loop-invariant-code-motion", "Hoist what no round changes", hoist_invariants),
+        Pass("unused-eigenvectors", "Ask LAPACK for the values alone", drop_unused_eigenvectors),
         Pass("sort-keys", "Sort on integer keys, not with a comparator", sorts.sort_on_keys),
         Pass("optimization-barrier-expander", "Remove opt-barrier", markers.remove_barriers, True),
         Pass(
@@ -204,7 +206,7 @@ _LOWERING = [
 _CLEAN_UP = ["tuple-simplifier", "algsimp", "constant-folding", "cse", "dce"]
 _RESTRUCTURING = [
     *("simplify-conditional", "simplify-while-loops", "while-loop-unroller"),
-    *("while-loop-invariant-code-motion", "sort-keys"),
+    *("while-loop-invariant-code-motion", "unused-eigenvectors", "sort-keys"),
 ]
 _SHORT_NAMES = {"licm": "while-loop-invariant-code-motion", "inline": "call-inliner"}
 

@@ -33,6 +33,8 @@ _MOST_SEARCHED = 100
 """Instructions before each update, so that the pass stays linear."""
 _MANY_UPDATES = 4096
 """For fewer, vectors save less than another kernel costs."""
+_SMALL_WINDOW = 4
+"""A scatter's window of up to this size fills no vector."""
 _MAX_DIVISIONS = 256
 """In one index. Each reshape between transposes multiplies them, and the time to compile too."""
 _WHOLE_ARRAY = roles.UPDATING | {ops.Sort}
@@ -127,7 +129,7 @@ class Anchors:
         values = update.operands[-1]
         window = math.prod(values.dims[axis] for axis in update.op.update_window_dims)
         sources = [viewed(x) for x in update.operands[roles.updated_operands(update) :]]
-        is_slow = window == 1 and values.array.size >= _MANY_UPDATES
+        is_slow = window <= _SMALL_WINDOW and values.array.size >= _MANY_UPDATES * window
         return [x for x in sources if is_slow and x in self._again and self._again[x].cost > 2]
 
     def _is_read_late(self, i: Instruction, accesses: set[Access]) -> bool:

@@ -34,6 +34,8 @@ _SMALL = 2048
 """Elements. A GPU runs nests up to this size in one block, because a launch costs more."""
 _WORTH_SHARING = 32 << 10
 """A smaller array is still in the first-level cache when a second kernel reads it."""
+_LINE_BYTES = 64
+"""Of the caches of nearly every processor."""
 _MAX_SIZE = 1000
 """Instructions, which all go into one function. LLVM's time grows faster than its length."""
 
@@ -161,9 +163,16 @@ class RowFusion(Graph[Rows]):
             return "a row of them all would not stay in fast memory"
         return merged
 
+    def _interleaves(self, i: Instruction, rows: Rows) -> bool:
+        """Whether it concatenates short rows, whose cache lines every part would fetch again."""
+        if self._target.warp or not isinstance(roles.body_of(i).root.op, ops.Concatenate):
+            return False
+        parts = len(roles.body_of(i).root.operands)
+        return self._target.l2_bytes < rows.nbytes <= rows.count * parts * _LINE_BYTES
+
     def describe(self, group: Group[Rows]) -> tuple[str, Mapping[str, Any]] | None:
         rows = group.info
-        if rows is None or rows.nests == 1:
+        if rows is None or (rows.nests == 1 and not self._interleaves(group.members[0], rows)):
             return None
         inner = math.gcd(rows.count, *(m for _, m in rows.product_rows))
         sizes = (rows.count,) if inner == rows.count else (rows.count // inner, inner)

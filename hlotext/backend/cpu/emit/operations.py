@@ -10,7 +10,7 @@ from hlotext.backend.cpu.emit import llvm
 from hlotext.backend.cpu.emit.llvm import Function, Unit, Value, constant, scalar_type
 from hlotext.backend.cpu.emit.vector_math import EXPANSIONS, LARGEST_ANGLE
 from hlotext.ir.dtypes import F32, U16, U32, DType
-from hlotext.kernel.expr import MATH, Apply, Const, Expr, Variable, is_op, walk
+from hlotext.kernel.expr import Apply, Const, Expr, Variable, is_op, walk
 from hlotext.target import Target
 
 _FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
@@ -73,8 +73,6 @@ class Operations:
             return (
                 self._large_angles(op, args[0], result) if op in ("sin", "cos", "tan") else result
             )
-        if op in MATH:
-            return self._libm(op, args)
         if op in ("min", "max") and source.is_float and (bound := self._bounded(node, args)):
             return bound
         return self.plain(op, source, args)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hlotext.backend.cpu.schedule.grid import Grid, Tasks, wanted_tasks
 from hlotext.backend.cpu.schedule.loops import LoopNest, choose_loops
@@ -16,6 +16,8 @@ _WINDOW_CYCLES = 10
 """To read a window's index, test it and find the place."""
 _OWNED_ELEMENTS = 8
 """Every thread reads all the indices, which pays only if its share of a window is this much."""
+_SCALAR_WINDOW = 7
+"""Up to here, single elements are quicker than a masked store, which no later load can forward."""
 _COMPARISON_CYCLES = 4
 _LEAST_RADIX_LENGTH = 64
 """A shorter row is merged sooner than the tables of 256 digits are cleared and summed."""
@@ -53,7 +55,10 @@ def scatter_loops(scatter: Scatter, target: Target) -> ScatterLoops:
     old: dict[Expr, Expr] = {x: Load(store.buffer, store.index) for x, store in pairs}
     change = Substitution({}, old)
     nest = simplify_axes(Nest(scatter.window, tuple(s.substitute(change) for s in scatter.targets)))
-    return ScatterLoops(scatter, choose_loops(nest, {}, target))
+    loops = choose_loops(nest, {}, target)
+    if nest.points <= _SCALAR_WINDOW and nest.points % loops.width:
+        loops = replace(loops, vector=None, width=1, is_unrolled=True)
+    return ScatterLoops(scatter, loops)
 
 
 def schedule_scatter(scatter: Scatter, target: Target) -> ScatterTasks:
