@@ -10,6 +10,8 @@ import hlotext
 
 pytestmark = needs("chromium")
 MODULES = ROOT / "tests/analysis/modules"
+SHARED = ROOT.parent / "shared/conformance"
+PUBLISHED = [*sorted(SHARED.glob("libraries/*.hlo")), *SHARED.glob("xla-text/*llama31_8b*.hlo")]
 QUIET = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update"),
@@ -146,7 +148,7 @@ def test_dump_to_shows_a_solver_in_every_step(show, tmp_path):
     steps = page.locator("#steps button").count()
     assert steps == len(list(tmp_path.glob("*.hlo"))) + 1
     for _ in range(steps):
-        assert 0 < len(boxes(page)) <= 100
+        assert 0 < len(boxes(page)) <= 48
         page.keyboard.press("ArrowRight")
     loop = next(name for name in boxes(page) if name.startswith("while"))
     closed = len(boxes(page))
@@ -175,6 +177,16 @@ def test_fifty_thousand_instructions_open_folded(show, tmp_path):
     assert len(boxes(page)) <= 16
     find(page, "x31415")
     assert "x31415" in boxes(page) and len(boxes(page)) < 200
+
+
+@pytest.mark.parametrize("path", PUBLISHED, ids=lambda path: path.stem)
+def test_large_programs_open(path, show, tmp_path):
+    done = command("hlo", "view", path, "-o", tmp_path / "page.html")
+    page = show(tmp_path / "page.html")
+    assert 0 < len(boxes(page)) <= 48
+    page.locator("#panel td button").first.click()
+    assert page.locator(".node.selected").is_visible()
+    assert "--optimize" in done.stderr or "kernels" in page.inner_text("#steps")
 
 
 def test_a_modules_text_stays_text(show, tmp_path):

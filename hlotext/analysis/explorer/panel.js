@@ -59,7 +59,8 @@ export function aboutInstruction(step, instruction, go) {
   const work = [row.flops && flops(row.flops), row.bytes && `${bytes(row.bytes)} moved`];
   return [
     html("h2", {}, row.name),
-    paragraph(dim([`${row.opcode} ${row.shape}`, ...work].filter(Boolean).join(", "))),
+    paragraph(dim(`${row.opcode} ${row.shape}`)),
+    paragraph(dim(work.filter(Boolean).join(", "))),
     kernel !== instruction && paragraph("Part of the kernel", link(kernel.row.name, () => go(kernel))),
     section("Source", source(row), otherLines(step, row)),
     section("Compiled into", becomes.slice(0, MOST_LINES).map(x => link(x.row.name, () => go(x, compiled())))),
@@ -67,7 +68,7 @@ export function aboutInstruction(step, instruction, go) {
     code(step, row, data.code[facts.code] ?? {}),
     section("Not one kernel, because", facts.steps && paragraph(facts.steps)),
     section("Not fused with", (facts.apart ?? []).slice(0, MOST_LINKS).map(([name, reasons]) =>
-      paragraph(link(name, () => go(step.find(name))), dim(reasons.join("; "))))),
+      [link(name, () => go(step.find(name))), html("ul", {}, reasons.map(reason => html("li", {}, reason)))])),
     section("Operands", links(computation.operands(row))),
     section("Users", links(computation.users.get(row))),
   ];
@@ -86,7 +87,7 @@ function source({ place: { frame, frames, opName }, line }) {
 function otherLines(step, row) {
   const lines = new Set(step.inside(row).map(x => x.place.frame?.[0]).filter(Boolean));
   lines.delete(row.place.frame?.[0]);
-  return lines.size > 0 && paragraph(dim(`with work from ${[...lines].sort().slice(0, MOST_LINES).join(", ")}`));
+  return lines.size > 0 && paragraph(dim(`with work from ${[...lines].sort((a, b) => a.localeCompare(b, "en", { numeric: true })).slice(0, MOST_LINES).join(", ")}`));
 }
 
 // How near a kernel comes to the arithmetic, and to the bandwidth, that this machine can reach.
@@ -119,7 +120,8 @@ function code(step, row, generated) {
   const holder = html("div");
   const show = title => fill(holder,
     html("div", { className: "tabs" }, Object.keys(texts).map(other =>
-      toggle(other === title, () => show((chosenCode = other)), other))),
+      toggle(other === title, () => show((chosenCode = other)), other)),
+      link("wide", () => document.body.classList.toggle("wide"))),
     html("pre", { id: "code", className: title === "HLO" && !callees.size ? "wrapped" : "" }, texts[title]));
   return show(chosenCode in texts ? chosenCode : "HLO");
 }

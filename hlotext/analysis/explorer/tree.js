@@ -4,11 +4,11 @@
 import { isEntering } from "model";
 
 const FEW_BOXES = 30; // They fit a screen.
-const MOST_BOXES = 100; // On one level. Dagre takes a fraction of a second for these.
-const SECTION_BOXES = 40; // About two screens.
+const MOST_BOXES = 48; // On one level. More are often a row that is many screens wide.
+const SECTION_BOXES = 16; // Half a screen.
 const LEAST_GATHERED = 3; // Fewer take hardly more room than their box.
 const MOST_SECTIONS = 16;
-const MOST_FLAT = 24; // A fusion up to this size is easier to read without layers.
+const MOST_FLAT = 24; // A fusion of this size, or else half of it, is easier to read without layers.
 const MOST_INPUTS = 16; // More of them, or of results, would hide the work between.
 const MOST_NEIGHBOURS = 12; // Of one instruction, in each direction.
 
@@ -87,7 +87,7 @@ function fillWith(holder, computation) {
     if (!hidden.has(row)) boxes.set(row, new Box({ step, computation, row }));
   }
   const all = [...boxes.values()];
-  const isFlat = holder.row?.opcode === "fusion" && all.length <= MOST_FLAT;
+  const isFlat = all.length <= (holder.row?.opcode === "fusion" ? MOST_FLAT : MOST_FLAT / 2);
   adopt(holder, isFlat ? all : inLayers(all, layersOf(computation), 0));
 
   const source = row => boxes.get(row) ?? (row.opcode === "get-tuple-element" && source(computation.operands(row)[0]));
