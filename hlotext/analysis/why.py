@@ -176,7 +176,7 @@ def _reads(kernel: Instruction) -> Iterator[tuple[Instruction, str, str]]:
         source = operand
         while isinstance(source.op, ops.GetTupleElement | ops.Reshape | ops.Bitcast):
             source = source.operands[0]
-        if not isinstance(source.op, cost.VIEWS):
+        if not isinstance(source.op, cost.VIEWS) and not isinstance(reader.op, ops.Tuple):
             yield source, _maker(operand).name, reader.name
 
 
