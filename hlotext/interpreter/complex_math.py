@@ -70,7 +70,19 @@ def exp2(z: Array) -> Array:
 
 
 def expm1(z: Array) -> Array:
-    return np.where(abs(z.real) < 1, make_complex(np.expm1(z).real, np.exp(z).imag), np.exp(z) - 1)
+    near = make_complex(np.expm1(z).real, np.exp(z).imag)
+    result = np.where(abs(z.real) < 1, near, np.exp(z) - 1)
+    return np.where(np.isfinite(z.imag), result, _times(z, np.nan))
+
+
+def tanh(z: Array) -> Array:
+    """At 0 + i inf both parts are NaN, as in C99 and XLA. Later editions of C keep the zero."""
+    return np.where((z.real == 0) & ~np.isfinite(z.imag), _times(z, np.nan), np.tanh(z))
+
+
+def tan(z: Array) -> Array:
+    turned = tanh(make_complex(-z.imag, z.real))
+    return make_complex(turned.imag, -turned.real)
 
 
 def log1p(z: Array) -> Array:

@@ -135,8 +135,8 @@ _IN_DOUBLE: dict[str, Function] = {
     "sine": np.sin,
     "sinh": np.sinh,
     "sqrt": np.sqrt,
-    "tan": np.tan,
-    "tanh": np.tanh,
+    "tan": _either(np.tan, complex_math.tan),
+    "tanh": _either(np.tanh, complex_math.tanh),
 }
 
 

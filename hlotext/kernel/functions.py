@@ -143,7 +143,9 @@ def _complex_exp2(z: Complex) -> Complex:
 def _complex_expm1(z: Complex) -> Complex:
     grown, half_sine = _complex_exp(z), call("sin", z.imag * 0.5)
     near = call("expm1", z.real) * call("cos", z.imag) - half_sine * half_sine * 2
-    return Complex(select(abs(z.real) < 1, near, grown.real - 1), grown.imag)
+    result = Complex(select(abs(z.real) < 1, near, grown.real - 1), grown.imag)
+    # C has no such function. Without an angle it is NaN in XLA and in NumPy, whatever the size.
+    return choose(abs(z.imag) < math.inf, result, scaled(z, math.nan))
 
 
 def _complex_logistic(z: Complex) -> Complex:
@@ -212,14 +214,12 @@ def _complex_hyperbolic(z: Complex, is_sine: bool) -> Complex:
 
 
 def _complex_tanh(z: Complex) -> Complex:
-    """Kahan's formula."""
+    """Kahan's formula. At 0 + i inf both parts are NaN, as in C99 and XLA."""
     tangent, sinh = call("tan", z.imag), _sinh(z.real)
     beta = tangent * tangent + 1
     scale = beta * sinh * sinh + 1
     real = beta * call("sqrt", sinh * sinh + 1) * sinh / scale
-    near = Complex(
-        select(z.real.eq(0), z.real, real), select(z.imag.eq(0), z.imag, tangent / scale)
-    )
+    near = Complex(real, select(z.imag.eq(0), z.imag, tangent / scale))
     far = Complex(_signed(1, z.real), _product(tangent / beta * 4, call("exp", abs(z.real) * -2)))
     return choose(is_infinite(z.real) | ((abs(z.real) > _FAR) & ~is_nan(tangent)), far, near)
 

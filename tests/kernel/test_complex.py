@@ -165,7 +165,8 @@ EDGES = [
         [0, complex(inf, inf), complex(inf, nan)],
     ),
     ("logistic", [complex(-inf, 1), complex(inf, 1)], [0, 1]),
-    ("exponential-minus-one", [inf, complex(-inf, nan)], [inf, -1]),
+    ("exponential-minus-one", [inf, -inf, complex(-inf, inf)], [inf, -1, complex(nan, nan)]),
+    ("tan", [-inf, complex(inf, inf)], [complex(nan, nan), 1j]),
     ("maximum", [complex(9, 0), complex(0, nan)], [complex(0, nan), 9], [complex(0, nan)] * 2),
 ]
 
