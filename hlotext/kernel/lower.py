@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
 
 from hlotext.ir import ops
 from hlotext.ir.dtypes import U8
@@ -11,9 +12,10 @@ from hlotext.ir.module import Instruction, Module
 from hlotext.kernel.fourier import lower_fft
 from hlotext.kernel.index import Axis
 from hlotext.kernel.nests import copy_nest, lower_nest
-from hlotext.kernel.program import Buffer, Kernel, Role
+from hlotext.kernel.program import Branch, Buffer, Kernel, Loop, Nest, Role, Stage
 from hlotext.kernel.sequences import SequenceLowering
 from hlotext.kernel.values import buffer_for
+from hlotext.passes.cost import ASSUMED_ROUNDS, expected_runs
 from hlotext.passes.fusion import roles
 from hlotext.passes.queries import work_of
 from hlotext.target import Target
@@ -26,13 +28,28 @@ def lower_module(
     module: Module, target: Target, calls_library: Callable[[Instruction, Target], bool]
 ) -> dict[Instruction, Kernel]:
     """The kernel of each instruction that has one. Equal instructions share theirs."""
-    kernels, made = {}, dict[Hashable, Kernel]()
+    equal: dict[Hashable, list[Instruction]] = {}
     for i in work_of(module):
         if not calls_library(i, target):
-            if (key := structure_of(i)) not in made:
-                made[key] = lower(i, kernel_name(i, len(made)), target)
-            kernels[i] = made[key]
+            equal.setdefault(structure_of(i), []).append(i)
+    kernels, runs = dict[Instruction, Kernel](), expected_runs(module)
+    for number, group in enumerate(equal.values()):
+        kernel = lower(group[0], kernel_name(group[0], number), target)
+        kernel.stages = list(_with_runs(kernel.stages, sum(runs[i] for i in group)))
+        kernels |= dict.fromkeys(group, kernel)
     return kernels
+
+
+def _with_runs(stages: Iterable[Stage], runs: int) -> Iterator[Stage]:
+    for stage in stages:
+        if isinstance(stage, Loop):
+            inner = runs * (stage.goes_on if isinstance(stage.goes_on, int) else ASSUMED_ROUNDS)
+            condition, body = (tuple(_with_runs(x, inner)) for x in (stage.condition, stage.body))
+            yield replace(stage, condition=condition, body=body)
+        elif isinstance(stage, Branch):
+            yield replace(stage, blocks=tuple(tuple(_with_runs(x, runs)) for x in stage.blocks))
+        else:
+            yield replace(stage, runs=runs) if isinstance(stage, Nest) and runs > 1 else stage
 
 
 def structure_of(instruction: Instruction) -> Hashable:

@@ -130,6 +130,8 @@ class Nest:
     reduced: tuple[Axis, ...] = ()
     reductions: tuple[Reduction, ...] = ()
     results: tuple[Store, ...] = ()
+    runs: int = 1
+    """How often one call of the module is expected to run it. Longer code pays if that is often."""
 
     @property
     def points(self) -> int:

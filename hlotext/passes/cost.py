@@ -11,12 +11,13 @@ from collections.abc import Callable
 
 from hlotext.ir import ops
 from hlotext.ir.dtypes import F32
-from hlotext.ir.module import Computation, Instruction
+from hlotext.ir.module import Computation, Instruction, Module, callees_first
 from hlotext.ir.ops.base import Trait
 from hlotext.ir.ops.elementwise import Transcendental
 from hlotext.ir.shapes import Shape
 from hlotext.passes.fusion import roles
 from hlotext.passes.loops.state import trip_count
+from hlotext.passes.queries import CONTROL_FLOW
 from hlotext.target import Target
 
 OP_CYCLES = 0.4
@@ -26,6 +27,8 @@ BYTES_PER_CYCLE = 12
 DIVISION, ROOT, GATHER, TRANSCENDENTAL = 6, 8, 10, 20
 """As numbers of simple ops, from their throughput on AVX2. A complex op is several real ones."""
 _COMPLEX = 6
+ASSUMED_ROUNDS = 32
+"""Of a loop that ends when its data says so. Solvers take from ten rounds to hundreds."""
 
 VIEWS = (
     *(ops.Parameter, ops.Constant, ops.Tuple, ops.GetTupleElement, ops.Bitcast, ops.Reshape),
@@ -39,6 +42,18 @@ CALLERS = (ops.While, ops.Conditional, ops.Call, ops.AsyncStart)
 def rounds_of(loop: Instruction) -> int | None:
     counted = trip_count(loop)
     return loop.config.trip_count if counted is None else counted
+
+
+def expected_runs(module: Module) -> dict[Instruction, int]:
+    """How often one call reaches each instruction, were it to take every branch."""
+    reached, runs = {module.entry: 1}, dict[Instruction, int]()
+    for computation in reversed(callees_first([module.entry])):
+        for i in computation.instructions if computation in reached else ():
+            runs[i] = reached[computation]
+            if type(i.op) in CONTROL_FLOW:
+                rounds = (i.config.trip_count or ASSUMED_ROUNDS) if type(i.op) is ops.While else 1
+                reached |= {c: reached.get(c, 0) + runs[i] * rounds for c in i.op.callees}
+    return runs
 
 
 def weight(i: Instruction) -> int:

@@ -25,7 +25,7 @@ class Accumulator:
     """Each lane has a result of its own."""
 
     def __init__(self, e: Evaluator, reduction: Reduction, width: int | None = None) -> None:
-        self._e, self._reduction = e, reduction
+        self._e, self.reduction = e, reduction
         starts = [e.in_lanes(x) for x in reduction.init]
         starts = [e.operations.widened(x, width) if width else x for x in starts]
         self._totals = [e.f.variable(x, "total") for x in starts]
@@ -34,7 +34,7 @@ class Accumulator:
         return [total.get() for total in self._totals]
 
     def take_point(self) -> None:
-        e, reduction, first = self._e, self._reduction, self._reduction.inputs[0]
+        e, reduction, first = self._e, self.reduction, self.reduction.inputs[0]
         if reduction.is_fused and is_op(first, "mul"):
             factors = [e.in_lanes(factor) for factor in first.args]
             self._totals[0].set(e.operations.plain("fma", first.dtype, [*factors, *self.values()]))
@@ -46,11 +46,11 @@ class Accumulator:
             total.set(value)
 
     def finish(self) -> None:
-        for variable, value in zip(self._reduction.accumulators, self.values(), strict=True):
+        for variable, value in zip(self.reduction.accumulators, self.values(), strict=True):
             self._e.bind(variable, value)
 
     def _combined(self, totals: Sequence[Value], elements: Sequence[Value]) -> list[Value]:
-        e, reduction, first = self._e, self._reduction, elements[0]
+        e, reduction, first = self._e, self.reduction, elements[0]
         if reduction.kind:
             return [e.operations.plain(reduction.kind, reduction.init[0].dtype, [first, *totals])]
         with e.scope():
@@ -72,7 +72,7 @@ class _AnyOrder(Accumulator):
         self._width = width
 
     def take_point(self) -> None:
-        e, reduction, lanes = self._e, self._reduction, self._e.lanes
+        e, reduction, lanes = self._e, self.reduction, self._e.lanes
         if not lanes or lanes.live == self._width:
             return super().take_point()
         picks = [n if n < lanes.live else lanes.width for n in range(self._width)]
@@ -80,7 +80,7 @@ class _AnyOrder(Accumulator):
         self.take([e.f.shuffle(values, identity, picks)])
 
     def finish(self) -> None:
-        e, reduction = self._e, self._reduction
+        e, reduction = self._e, self.reduction
         assert reduction.kind
         name = _across_lanes(reduction.kind, reduction.init[0].dtype)
         start = [e.value(reduction.init[0])] if name in ("fadd", "fmul") else []
@@ -95,9 +95,9 @@ class _Ordered(Accumulator):
         e, f, lanes = self._e, self._e.f, self._e.lanes
         assert lanes
         picks = [min(n, lanes.live - 1) for n in range(lanes.width)]  # Repeats change nothing.
-        elements = [f.shuffle(e.in_lanes(x), None, picks) for x in self._reduction.inputs]
+        elements = [f.shuffle(e.in_lanes(x), None, picks) for x in self.reduction.inputs]
         old = [f.splat(total, lanes.width) for total in self.values()]
-        pairs = zip(old, self._combined(old, elements), self._reduction.init, strict=True)
+        pairs = zip(old, self._combined(old, elements), self.reduction.init, strict=True)
         changes = [
             f.compare("ne", *(f.cast("bitcast", x, f"i{init.dtype.bits}") for x in (before, after)))
             for before, after, init in pairs
@@ -113,6 +113,23 @@ class _Ordered(Accumulator):
             halves = [[f.shuffle(x, None, range(n, width, 2)) for x in elements] for n in (0, 1)]
             elements = self._combined(*halves)
         return self._combined(*([f.lane(x, n) for x in elements] for n in (0, 1)))
+
+
+def totals_in_lanes(e: Evaluator, rows: Sequence[Accumulator]) -> Value:
+    """One tree of shuffles serves all the rows, and leaves each one's result in its lane."""
+    f, reduction, count = e.f, rows[0].reduction, 1 << (len(rows) - 1).bit_length()
+    kind, dtype = str(reduction.kind), reduction.init[0].dtype
+
+    def halved(x: Value, first: range, second: range) -> Value:
+        return e.operations.plain(kind, dtype, [f.shuffle(x, None, n) for n in (first, second)])
+
+    vectors = [row.values()[0] for row in rows]
+    while (width := vectors[0].width) > e.target.lanes(dtype):
+        vectors = [halved(x, range(width // 2), range(width // 2, width)) for x in vectors]
+    whole = f.concatenate(vectors + vectors[:1] * (count - len(vectors)))
+    while (width := whole.width) > count:
+        whole = halved(whole, range(0, width, 2), range(1, width, 2))
+    return f.shuffle(whole, None, range(len(rows)))
 
 
 def _across_lanes(kind: str, dtype: DType) -> str:

@@ -51,6 +51,10 @@ class Lanes(NamedTuple):
     """The lanes past these repeat the first one's index. They load zeros and store nothing."""
     prefetches: bool = False
 
+    @classmethod
+    def of(cls, axis: Axis, live: int, prefetches: bool = False) -> Lanes:
+        return cls(axis, max(2, 1 << (live - 1).bit_length()), live, prefetches)
+
     @property
     def steps(self) -> list[int]:
         return [lane if lane < self.live else 0 for lane in range(self.width)]

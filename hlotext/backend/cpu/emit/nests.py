@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from hlotext.backend.cpu.emit import llvm
-from hlotext.backend.cpu.emit.accumulators import Accumulator, accumulator_for
+from hlotext.backend.cpu.emit.accumulators import Accumulator, accumulator_for, totals_in_lanes
 from hlotext.backend.cpu.emit.evaluator import Evaluator, Lanes
-from hlotext.backend.cpu.emit.llvm import Int, Value, scalar_type
+from hlotext.backend.cpu.emit.llvm import Int, Value, scalar_type, vector_type
 from hlotext.backend.cpu.emit.ranges import Range, Ranges, blocks, whole
 from hlotext.backend.cpu.emit.transposes import transposer
 from hlotext.backend.cpu.schedule.loops import TILE, LoopNest, transposed_side
 from hlotext.kernel.expr import Expr, Load, Substitution
 from hlotext.kernel.index import Axis
 from hlotext.kernel.program import Buffer, Role
+
+Counters = dict[Axis, Int]
 
 
 def emit_nest(e: Evaluator, schedule: LoopNest, ranges: Ranges) -> None:
@@ -45,8 +48,7 @@ def loops(
         with e.scope():
             e.bind_axis(axis, counter)
             if schedule and width > 1:
-                count = max(2, 1 << (live - 1).bit_length())
-                e.lanes = Lanes(axis, count, live, schedule.prefetches)
+                e.lanes = Lanes.of(axis, live, schedule.prefetches)
             yield from loops(e, axes[1:], ranges, hoisted, schedule)
 
 
@@ -77,12 +79,44 @@ class _NestEmitter:
 
     def emit(self, ranges: Ranges) -> None:
         e, schedule, nest = self._e, self._schedule, self._schedule.nest
-        for _ in loops(e, schedule.kept, ranges, self._hoisted + nest.result_nodes, schedule):
+        kept = schedule.kept[:-1] if schedule.jammed > 1 else schedule.kept
+        for _ in loops(e, kept, ranges, self._hoisted + nest.result_nodes, schedule):
+            if schedule.jammed > 1:
+                self._emit_jammed(schedule.kept[-1], ranges)
+                continue
             totals = self._accumulators()
-            self._reduce(schedule.reduced, schedule.subtotals, ranges, totals)
+            self._reduce(schedule.reduced, schedule.subtotals, ranges, [totals], [{}])
             for total in totals:
                 total.finish()
             e.store_all(nest.results)
+
+    def _emit_jammed(self, axis: Axis, ranges: Ranges) -> None:
+        """The totals pass through the stack to a loop of results, which may be wider."""
+        e, f, schedule = self._e, self._e.f, self._schedule
+        totals = [r.accumulators[0] for r in schedule.nest.reductions]
+        types = [scalar_type(x.dtype) for x in totals]
+        slots = [f.stack(f"[{schedule.result_width} x {x}]", "totals") for x in types]
+        part = ranges.get(axis) or whole(axis)
+        for first, live in _steps(f, part, schedule.result_width, axis.name):
+            for row, count in _steps(f, Range(0, live, frozenset([live])), schedule.jammed, "rows"):
+                found = self._totals_of_rows(axis, f.add(first, row), count, ranges)
+                for value, slot in zip(found, slots, strict=True):
+                    f.store(value, f.offset(slot, row, value.element), 1)
+            with e.scope():
+                e.bind_axis(axis, first)
+                e.lanes = lanes = Lanes.of(axis, live)
+                for total, slot, type_ in zip(totals, slots, types, strict=True):
+                    loaded = f.load(vector_type(live, type_), slot)
+                    e.bind(total, f.shuffle(loaded, None, lanes.steps))
+                e.store_all(schedule.nest.results)
+
+    def _totals_of_rows(self, axis: Axis, first: Int, count: int, ranges: Ranges) -> list[Value]:
+        e, schedule = self._e, self._schedule
+        with e.scope():
+            sets = [self._accumulators() for _ in range(count)]
+            rows = [{axis: e.f.add(first, n)} for n in range(count)]
+            self._reduce(schedule.reduced, schedule.subtotals, ranges, sets, rows)
+            return [totals_in_lanes(e, column) for column in zip(*sets, strict=True)]
 
     def _accumulators(self) -> list[Accumulator]:
         schedule = self._schedule
@@ -94,24 +128,55 @@ class _NestEmitter:
         axes: Sequence[Axis],
         subtotals: Sequence[tuple[Axis, int]],
         ranges: Ranges,
-        totals: list[Accumulator],
+        sets: Sequence[list[Accumulator]],
+        rows: Sequence[Counters],
     ) -> None:
+        """Each set of accumulators takes the points of one of the rows."""
         e = self._e
-        outer = axes.index(subtotals[0][0]) if subtotals else len(axes)
+        is_interleaved = self._schedule.interleaved > 1
+        outer = axes.index(subtotals[0][0]) if subtotals else len(axes) - is_interleaved
         for _ in loops(e, axes[:outer], ranges, self._hoisted, self._schedule):
+            if not subtotals and not is_interleaved:
+                self._take_points(sets, rows)
+                continue
+            e.hoist(self._hoisted)
+            axis, part = axes[outer], ranges.get(axes[outer]) or whole(axes[outer])
             if not subtotals:
+                self._interleave(axis, part, sets[0])
+                continue
+            for block in blocks(e.f, part, subtotals[0][1], "subtotal"):
+                with e.scope():
+                    parts = [self._accumulators() for _ in sets]
+                    self._reduce(axes[outer:], subtotals[1:], ranges | {axis: block}, parts, rows)
+                    for totals, own in zip(sets, parts, strict=True):
+                        _absorb(totals, own)
+
+    def _interleave(self, axis: Axis, part: Range, totals: list[Accumulator]) -> None:
+        f, count = self._e.f, self._schedule.interleaved
+        others = [self._accumulators() for _ in range(count - 1)]
+        for first, live in _steps(f, part, count, axis.name):
+            self._take_points(
+                [totals, *others][:live], [{axis: f.add(first, n)} for n in range(live)]
+            )
+        for own in others:
+            _absorb(totals, own)
+
+    def _take_points(self, sets: Sequence[list[Accumulator]], rows: Sequence[Counters]) -> None:
+        e = self._e
+        if len(rows) > 1:
+            e.hoist(self._hoisted)  # What the rows share.
+        for totals, counters in zip(sets, rows, strict=True):
+            with e.scope() if counters else contextlib.nullcontext():
+                for axis, counter in counters.items():
+                    e.bind_axis(axis, counter)
                 for total in totals:
                     total.take_point()
                 e.store_all(self._schedule.nest.stores)
-                continue
-            (axis, size), *inner = subtotals
-            e.hoist(self._hoisted)
-            for block in blocks(e.f, ranges.get(axis) or whole(axis), size, "subtotal"):
-                with e.scope():
-                    parts = self._accumulators()
-                    self._reduce(axes[outer:], inner, ranges | {axis: block}, parts)
-                    for total, part in zip(totals, parts, strict=True):
-                        total.take(part.values())
+
+
+def _absorb(totals: Sequence[Accumulator], parts: Sequence[Accumulator]) -> None:
+    for total, part in zip(totals, parts, strict=True):
+        total.take(part.values())
 
 
 def _emit_in_tiles(e: Evaluator, schedule: LoopNest, ranges: Ranges) -> None:

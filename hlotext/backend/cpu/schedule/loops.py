@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from hlotext.ir.dtypes import DType
 from hlotext.kernel.expr import MATH, Apply, Expr, Load
 from hlotext.kernel.index import Axis, Dependencies, Index
-from hlotext.kernel.program import Nest, Order
+from hlotext.kernel.program import Nest, Order, volume
 from hlotext.passes import cost
 from hlotext.rounding import ceil_div
 from hlotext.target import Target
@@ -39,6 +40,10 @@ _LIGHT_WORK = 12
 """Operations. The processor overlaps several rounds of a body this short by itself."""
 _LONG_WORK = 40
 """A reduction's body with more than this already hides the latency of its accumulator."""
+_ACCUMULATORS = 8
+"""Two multiply-adds start in each cycle and take four, so this many keep a core busy."""
+_SHORT_ROUNDS = 16
+"""Beside a sum of up to this many vectors, combining its lanes shows."""
 _FEW_REPEATS = 8
 """So many rows of the other operands stay in the cache beside the largest one's."""
 _WIDENING_FORKS = 400
@@ -60,6 +65,12 @@ class LoopNest:
     """Loads that are contiguous along the axis `transposed`. They go through a transposed tile."""
     subtotals: Sequence[tuple[Axis, int]] = ()
     """Outermost first: each block of this size along this axis is summed by itself."""
+    jammed: int = 1
+    """Rows of the last kept axis that are reduced side by side. They share what they all load."""
+    result_width: int = 1
+    """The lanes in which those rows' results are then computed."""
+    interleaved: int = 1
+    """Sets of accumulators that the innermost loop takes turns with."""
     prefetches: bool = False
     """A long body fills the processor's window, so it no longer reaches the next loads early."""
     is_unrolled: bool = False
@@ -70,7 +81,9 @@ def choose_loops(nest: Nest, counts: Mapping[Axis, int], target: Target) -> Loop
     model = _Model(nest, counts, target)
     shared = {Order.ANY: nest.reduced, Order.PARTS: nest.reduced[-1:], Order.SEQUENTIAL: ()}
     axes = [axis for axis in reversed((*nest.axes, *shared[nest.order])) if model.counts[axis] > 1]
-    return model.finished(min(map(model.loops, [*axes, None]), key=lambda loops: loops.cycles))
+    choices = [model.loops(axis) for axis in (*axes, None)]
+    choices += filter(None, map(model.jammed, tuple(choices)))
+    return model.finished(min(choices, key=lambda loops: loops.cycles))
 
 
 def loops_along(nest: Nest, vector: Axis, width: int, target: Target) -> LoopNest:
@@ -123,12 +136,74 @@ class _Model:
         cycles = self._cycles(kept, reduced, vector, transposed)
         return LoopNest(self._nest, kept, reduced, vector, self._width(vector), cycles, transposed)
 
+    def jammed(self, plain: LoopNest) -> LoopNest | None:
+        """With several rows at once, if their sums are short or share a load."""
+        nest, vector = self._nest, plain.vector
+        if (
+            not plain.kept
+            or not vector
+            or vector not in plain.reduced
+            or not self._may_repeat_body()
+        ):
+            return None
+        row, lanes = plain.kept[-1], self._lanes
+        rounds = ceil_div(math.prod(self.counts[axis] for axis in plain.reduced), lanes)
+        shared = [x for x in self._loads if row not in x.depends and vector in x.depends]
+        is_short = rounds <= _SHORT_ROUNDS
+        count = min(lanes, _ACCUMULATORS // (1 if is_short else 2) // len(nest.reductions))
+        count = 1 << min(count, self.counts[row]).bit_length() - 1
+        if count < 2 or not (is_short or shared):
+            return None
+        before, after = self._finish_cycles(None), self._finish_cycles(row) / count
+        saved = before - after + (1 - 1 / count) * (len(shared) * rounds + _ACROSS_LANES_CYCLES)
+        cycles = plain.cycles - saved * math.prod(self.counts[axis] for axis in plain.kept)
+        width = min(plain.width, lanes * (1 if is_short else 2))
+        work = sum(weight_of(x) for x in nest.result_nodes if x.depends)
+        result_width = max(count, 4 * lanes * self._is_worth_widening(work, volume(nest.axes)))
+        return replace(
+            plain,
+            jammed=count,
+            result_width=result_width,
+            width=width,
+            cycles=max(cycles, plain.cycles / 8),
+        )
+
+    def _may_repeat_body(self) -> bool:
+        """Whether the innermost loop is light enough, and runs often enough, for several copies."""
+        nest = self._nest
+        is_simple = nest.order is Order.ANY and 0 < len(nest.reductions) <= 2 and not nest.stores
+        is_simple &= not any(r.init[0].dtype.is_pred for r in nest.reductions)
+        work = sum(weight_of(x) for x in nest.point_nodes if not x.depends.isdisjoint(nest.reduced))
+        return (
+            is_simple
+            and work <= _LIGHT_WORK
+            and nest.points * nest.runs >= self._target.fork_cycles
+        )
+
+    def _finish_cycles(self, vector: Axis | None) -> float:
+        """For one result, or one vector of them."""
+        nodes = [node for node in self._nest.result_nodes if node.depends]
+        cycles = cost.OP_CYCLES * sum(weight_of(x) for x in nodes if isinstance(x, Apply))
+        cycles += sum(self._load(x, vector, None) for x in nodes if isinstance(x, Load))
+        return cycles + sum(2 * self._access(x.index, vector) for x in self._nest.results)
+
+    def _interleaved(self, loops: LoopNest) -> int:
+        """Vectors of results that fill few registers would wait for their own last step."""
+        if loops.vector not in loops.kept or not self._may_repeat_body():
+            return 1
+        live = min(loops.width, self.counts[loops.vector]) * len(self._nest.reductions)
+        count = min(_ACCUMULATORS // ceil_div(live, self._lanes), _ACCUMULATORS // 2)
+        is_long = bool(loops.reduced) and self.counts[loops.reduced[-1]] > 2 * _SHORT_ROUNDS
+        return 1 << max(count, 1).bit_length() - 1 if is_long else 1
+
     def finished(self, loops: LoopNest) -> LoopNest:
         """With what does not bear on the choice of a vector axis."""
+        interleaved = self._interleaved(loops)
         return replace(
             loops,
             tiled=self._tiled(loops.transposed, loops.vector),
-            subtotals=self._subtotals(loops),
+            subtotals=self._subtotals(loops, interleaved),
+            interleaved=interleaved,
             prefetches=self._work_along(loops.vector) > _LIGHT_WORK,
         )
 
@@ -191,12 +266,13 @@ class _Model:
         loads = [x for x in self._loads if side >= transposed_side(x.dtype, self._target)]
         return [x for x in loads if _is_transposable(x, along, vector)][:_MAX_TILES]
 
-    def _subtotals(self, loops: LoopNest) -> list[tuple[Axis, int]]:
+    def _subtotals(self, loops: LoopNest, interleaved: int) -> list[tuple[Axis, int]]:
         """A tree of sums, whose error grows with its height rather than with its terms."""
         is_float_sum = any(reduction.is_float_sum for reduction in self._nest.reductions)
         found, chain = list[tuple[Axis, int]](), 1
         for axis in reversed(loops.reduced if is_float_sum else ()):
             step = loops.width if axis is loops.vector else 1
+            step *= interleaved if axis is loops.reduced[-1] else 1
             while chain * ceil_div(self.counts[axis], step) > LONGEST_CHAIN:
                 step, chain = step * (LONGEST_CHAIN // chain), 1
                 found.append((axis, step))
@@ -207,6 +283,11 @@ class _Model:
         work = sum(count for depends, count in self._work.items() if vector in depends)
         return work + 2 * sum(vector in load.depends for load in self._loads)
 
+    def _is_worth_widening(self, work: int, points: int) -> bool:
+        """A long chain of arithmetic waits for itself, unless several run side by side."""
+        total = work * points * self._nest.runs
+        return work > 2 * _LIGHT_WORK and total >= _WIDENING_FORKS * self._target.fork_cycles
+
     def _registers(self, vector: Axis) -> int:
         """How many independent vectors a round takes, so that none waits for its own last step."""
         work, nest, target = self._work_along(vector), self._nest, self._target
@@ -214,12 +295,15 @@ class _Model:
             return 1
         if vector in nest.reduced and nest.order is Order.PARTS:
             return 2
-        is_heavy = (
-            work > 2 * _LIGHT_WORK and work * nest.points >= _WIDENING_FORKS * target.fork_cycles
-        )
+        is_heavy = self._is_worth_widening(work, nest.points)
         if is_heavy and len(nest.reductions) <= (1 if target.has_few_registers else 0):
             return 4
         if nest.reductions:
+            work -= sum(
+                weight_of(x)
+                for x in nest.result_nodes
+                if isinstance(x, Apply) and vector in x.depends
+            )
             is_light = work <= _LIGHT_WORK and len(nest.reductions) < 3
             return 4 if is_light else 2 if work <= _LONG_WORK else 1
         return 2 if work <= _LIGHT_WORK // 3 else 1
@@ -228,6 +312,8 @@ class _Model:
         if vector is None:
             return 1
         registers, count = self._registers(vector), self.counts[vector]
-        while registers > 1 and count < self._lanes * registers:
+        # A ragged vector of results saves a second pass over what they reduce.
+        least = 2 * count - 1 if self._nest.reductions and vector in self._nest.axes else count
+        while registers > 1 and least < self._lanes * registers:
             registers //= 2
         return min(self._lanes * registers, _MAX_WIDTH, 1 << (count - 1).bit_length())

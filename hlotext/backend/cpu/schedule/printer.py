@@ -77,6 +77,10 @@ def _notes(loops: LoopNest, axis: Axis) -> list[str]:
         notes.append(f"transposed tiles of {TILE}")
     if axis is loops.vector:
         notes.append(f"{loops.width} lanes")
+    if loops.jammed > 1 and axis is loops.kept[-1]:
+        notes.append(f"{loops.jammed} at once, results in {loops.result_width} lanes")
+    if loops.interleaved > 1 and axis is loops.reduced[-1]:
+        notes.append(f"{loops.interleaved} accumulators")
     return notes + ["unrolled"] * loops.is_unrolled
 
 

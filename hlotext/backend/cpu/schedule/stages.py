@@ -6,10 +6,9 @@ from hlotext.backend.cpu.schedule.loops import LoopNest
 from hlotext.backend.cpu.schedule.products import TiledProduct
 from hlotext.backend.cpu.schedule.reordering import ScatterLoops
 from hlotext.kernel.program import Block, Branch, Loop
+from hlotext.passes.cost import ASSUMED_ROUNDS
 
 Leaf = LoopNest | TiledProduct | ScatterLoops
-_ASSUMED_ROUNDS = 32
-"""Of a loop that ends when its data says so. Solvers take from ten rounds to hundreds."""
 
 
 def block_cycles(block: Block[Leaf]) -> float:
@@ -22,6 +21,6 @@ def round_cycles(loop: Loop[Leaf]) -> float:
 
 def _stage_cycles(stage: Leaf | Loop[Leaf] | Branch[Leaf]) -> float:
     if isinstance(stage, Loop):
-        rounds = stage.goes_on if isinstance(stage.goes_on, int) else _ASSUMED_ROUNDS
+        rounds = stage.goes_on if isinstance(stage.goes_on, int) else ASSUMED_ROUNDS
         return rounds * round_cycles(stage)
     return max(map(block_cycles, stage.blocks)) if isinstance(stage, Branch) else stage.cycles
