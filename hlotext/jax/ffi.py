@@ -83,7 +83,7 @@ class Handler:
         unit = Unit()
         _HandlerWriter(unit).write()
         imports = runtime().imports | {name: id(x) for name, x in self._functions.items()}
-        library = machine.link(machine.object_code(unit.text(), host_target()), _LINKED, imports)
+        library = machine.link(machine.object_code([unit.text()], host_target()), _LINKED, imports)
         self._library, self._type_info = library, (ctypes.c_uint64 * 3)(24, 0, library["release"])
         self._take_released = ctypes.PYFUNCTYPE(ctypes.c_uint64)(library["take_released"])
         # XLA frees its executables while the process exits.

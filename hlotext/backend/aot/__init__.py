@@ -51,7 +51,7 @@ def write_build(
         write_entry(program, prefix, threads)
         if emit == "executable":
             MainWriter(program, signature, prefix).write()
-        code = machine.object_code(program.unit.text(), processor)
+        (code,) = machine.object_code([program.unit.text()], processor)
     data = link(linker, code, emit == "shared") if linker else code
     with output_file(path) as file:
         file.write(data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -100,8 +101,17 @@ class Function:
     def pointer(self) -> Value:
         return Value("ptr", f"@{self.name}")
 
-    def text(self) -> str:
-        head = f"{self.linkage} {self.returns} @{self.name}({', '.join(map(str, self.parameters))})"
+    @property
+    def size(self) -> int:
+        return len(self._lines)
+
+    @property
+    def declaration(self) -> str:
+        return f"declare {self.returns} @{self.name}({', '.join(x.type for x in self.parameters)})"
+
+    def text(self, is_exported: bool = False) -> str:
+        linkage = "" if is_exported else self.linkage
+        head = f"{linkage} {self.returns} @{self.name}({', '.join(map(str, self.parameters))})"
         lines = [
             f"define {head.lstrip()} {self.attributes} {{",
             "entry:",
@@ -324,6 +334,11 @@ def parameters(**types: str) -> list[Value]:
     return [Value(type_, f"%{name}") for name, type_ in types.items()]
 
 
+_SYMBOL = re.compile(r"@([\w.$-]+)")
+_LEAST_PART = 150
+"""Lines. Fewer take LLVM less time than setting its passes up does."""
+
+
 class Unit:
     """One LLVM module."""
 
@@ -347,7 +362,7 @@ class Unit:
     def leave_out(self, name: str) -> None:
         """Only declare this function, if there is one: the linker has it."""
         if function := self._functions.pop(name, None):
-            self.external(name, function.returns, *(x.type for x in function.parameters))
+            self._globals[name] = function.declaration
 
     def call_external(self, f: Function, returns: str, name: str, *arguments: Int) -> Value:
         self.external(name, returns, *[as_value(x).type for x in arguments])
@@ -365,3 +380,25 @@ class Unit:
         declared = [text for name, text in self._globals.items() if name not in self._functions]
         functions = [function.text() for function in self._functions.values()]
         return "\n\n".join(["\n".join(declared), *functions]).lstrip() + "\n"
+
+    def parts(self, most: int) -> list[str]:
+        """Modules of about equal size, which link to the whole. Its data must be constant."""
+        functions = sorted(self._functions.values(), key=lambda f: -f.size)
+        count = min(most, sum(f.size for f in functions[1:]) // _LEAST_PART + 1)
+        if count == 1:
+            return [self.text()]
+        groups, sizes = [list[Function]() for _ in range(count)], [0] * count
+        for function in functions:
+            smallest = sizes.index(min(sizes))
+            groups[smallest].append(function)
+            sizes[smallest] += function.size
+        return [self._part(group) for group in groups if group]
+
+    def _part(self, functions: list[Function]) -> str:
+        code, own = (
+            "\n\n".join(f.text(is_exported=True) for f in functions),
+            {f.name for f in functions},
+        )
+        others = self._globals | {name: f.declaration for name, f in self._functions.items()}
+        used = [x for x in dict.fromkeys(_SYMBOL.findall(code)) if x in others and x not in own]
+        return "\n".join([*(others[name] for name in used), code])

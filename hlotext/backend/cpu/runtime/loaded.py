@@ -40,7 +40,7 @@ class LoadedProgram:
         has_same_kernels = program.target.features == host_target().features
         for name in runtime().kernels if has_same_kernels else ():
             program.unit.leave_out(name)
-        code = machine.object_code(program.unit.text(), program.target)
+        code = machine.object_code(program.unit.parts(program.target.threads), program.target)
         self._library = machine.link(code, [ENTRY], imports)
         self._constants, self._timer = program.plan.constants, timer
         self._table = np.array([x.ctypes.data for x in self._constants], np.uint64)

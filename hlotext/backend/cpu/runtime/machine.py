@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ import llvmlite.binding as llvm
 
 from hlotext import cache
 from hlotext.backend.cpu.target import host_target
+from hlotext.collector import paused_collector
 from hlotext.target import Target
 
 _LIBRARY_NUMBERS = itertools.count()
@@ -40,7 +43,9 @@ def _new_machine(target: Target) -> Any:
     )
 
 
-_machine = functools.cache(_new_machine)
+@functools.cache
+def _machine(target: Target, thread: int = 0) -> Any:
+    return _new_machine(target)
 
 
 def _prepared(text: str, target: Target) -> Any:
@@ -48,11 +53,9 @@ def _prepared(text: str, target: Target) -> Any:
     machine, module = _machine(target), llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
-    if " alloca " not in text and "alwaysinline" not in text:
+    if " alloca " not in text:
         return module  # llvmlite loses 1.5 kB with each pass builder, and none can be used twice.
     passes = llvm.create_new_module_pass_manager()
-    if "alwaysinline" in text:
-        passes.add_always_inliner_pass()
     passes.add_sroa_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(0)))
     return module
@@ -72,12 +75,48 @@ def _generating(target: Target) -> Iterator[None]:
         yield
 
 
-def object_code(text: str, target: Target) -> bytes:
-    def generate() -> bytes:
-        with _generating(target):
-            return bytes(_machine(target).emit_object(_prepared(text, target)))
+def object_code(texts: Sequence[str], target: Target) -> list[bytes]:
+    """An object for each text. Those that the cache lacks are generated side by side."""
+    keys = {text: cache.key_of(text, identity_of(target)) for text in texts}
+    found = {text: code for text, key in keys.items() if (code := cache.read_entry(key))}
+    if missing := [text for text in texts if text not in found]:
+        # Were a thread to collect one of llvmlite's objects, it would wait for this one's lock.
+        with _generating(target), paused_collector():
+            found |= zip(missing, _generated(missing, target), strict=True)
+    for text in missing:
+        cache.write_entry(keys[text], found[text])
+    return [found[text] for text in texts]
 
-    return cache.cached(cache.key_of(text, identity_of(target)), generate)
+
+def _generated(texts: Sequence[str], target: Target) -> list[bytes]:
+    """Each thread has a context and a machine of its own, so it can go past llvmlite's lock."""
+    lib, buffers, threads = llvm.ffi.lib, dict[int, Any](), list[threading.Thread]()
+    jobs = []
+
+    def generate(number: int) -> None:
+        error = ctypes.byref(ctypes.c_char_p())
+        buffers[number] = lib.LLVMPY_TargetMachineEmitToMemory._cfn(*jobs[number], 1, error)
+
+    try:
+        for number, text in enumerate(texts):
+            jobs.append((_machine(target, number), _prepared(text, target)))
+            if number < len(texts) - 1:
+                thread = threading.Thread(target=generate, args=(number,))
+                thread.start()
+                threads.append(thread)
+        generate(len(texts) - 1)
+    finally:
+        for thread in threads:
+            thread.join()
+    return [_taken(buffers[number]) for number in range(len(texts))]
+
+
+def _taken(buffer: Any) -> bytes:
+    lib = llvm.ffi.lib
+    assert buffer, "LLVM cannot write objects for this target"
+    code = ctypes.string_at(lib.LLVMPY_GetBufferStart(buffer), lib.LLVMPY_GetBufferSize(buffer))
+    lib.LLVMPY_DisposeMemoryBuffer(buffer)
+    return code
 
 
 def identity_of(target: Target) -> str:
@@ -98,9 +137,11 @@ def _jit(generation: int) -> Any:
     return llvm.create_lljit_compiler(_machine(host_target()), use_jit_link=True)
 
 
-def link(code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> Any:
+def link(objects: Sequence[bytes], exports: Sequence[str], imports: Mapping[str, int]) -> Any:
     """A mapping from the exported names to addresses, which hold while it lives."""
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    builder = llvm.JITLibraryBuilder().add_current_process()
+    for code in objects:
+        builder.add_object_img(code)
     for name in exports:
         builder.export_symbol(name)
     for name, address in imports.items():

@@ -24,7 +24,7 @@ def sample(call: Callable[[], object], marks: Marks, board: Array) -> list[Sampl
     board[:] = 0
     call()
     runs, hits = board.tolist(), np.zeros(len(marks.steps) + 1, np.int64)
-    code = machine.object_code(sampler_unit(host_target()).text(), host_target())
+    code = machine.object_code([sampler_unit(host_target()).text()], host_target())
     library = machine.link(code, [SAMPLER], {})
     # It is native so that it needs no GIL, which it would get only at the ends of a call.
     sampler = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(library[SAMPLER])

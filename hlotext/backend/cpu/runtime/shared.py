@@ -50,7 +50,7 @@ class Runtime:
         python = {name: function_address(getattr(ctypes.pythonapi, name)) for name in names}
         python[python_calls.FAILURES] = id(self._failures)
         python[python_calls.RAISE_FAILURE] = id(self._raiser)
-        code = machine.object_code(unit.text(), target)
+        code = machine.object_code([unit.text()], target)
         self._library = library = machine.link(code, shared + own, python)
         self.imports = {name: library[name] for name in shared}
         takes = ctypes.c_void_p, ctypes.c_void_p
