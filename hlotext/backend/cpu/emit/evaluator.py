@@ -85,8 +85,13 @@ class Evaluator:
         yield
         self._known, self._sums, self._bound, self.counters, operations.splats, self.lanes = outer
 
-    def bind_axis(self, axis: Axis, counter: Int) -> None:
-        self.counters[axis] = counter
+    def bind_axis(self, axis: Axis, counter: Int, is_in_loop: bool = True) -> None:
+        """An axis that is bound inside a loop, and yet does not change with it, counts as outer."""
+        self.counters = (
+            self.counters | {axis: counter}
+            if is_in_loop
+            else {axis: counter} | self.counters | {axis: counter}
+        )
         self._bound.add(axis)
 
     def bind(self, variable: Variable, value: Value) -> None:
@@ -177,7 +182,14 @@ class Evaluator:
         return as_value(total)
 
     def address(self, buffer: Buffer, index: Index) -> Value:
-        return self.f.offset(self.pointers[buffer], self.offset(index), scalar_type(buffer.dtype))
+        """The innermost loop's terms and the constant are added last, as an instruction can."""
+        f, type_, innermost = self.f, scalar_type(buffer.dtype), next(reversed(self.counters), None)
+        inner = {atom: c for atom, c in index.terms.items() if innermost in atom.depends}
+        outer = {atom: c for atom, c in index.terms.items() if atom not in inner}
+        pointer = self.pointers[buffer]
+        for terms in filter(None, (outer, inner)):
+            pointer = f.offset(pointer, self.offset(Index(terms)), type_)
+        return f.offset(pointer, index.constant, type_)
 
     def _addresses(self, buffer: Buffer, index: Index) -> Value:
         offsets = self._lane_offsets(index, "i32" if fits_32_bits(index) else "i64")

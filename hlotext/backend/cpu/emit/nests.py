@@ -168,7 +168,7 @@ class _NestEmitter:
         for totals, counters in zip(sets, rows, strict=True):
             with e.scope() if counters else contextlib.nullcontext():
                 for axis, counter in counters.items():
-                    e.bind_axis(axis, counter)
+                    e.bind_axis(axis, counter, is_in_loop=axis in self._schedule.reduced)
                 for total in totals:
                     total.take_point()
                 e.store_all(self._schedule.nest.stores)

@@ -63,15 +63,19 @@ def _prepared(text: str, target: Target) -> Any:
 
 @contextlib.contextmanager
 def _generating(target: Target) -> Iterator[None]:
-    """A wide vector interleaves several chains of work, so that they hide each other's latency.
-
-    With few registers LLVM's scheduler would put the chains in a row again, which costs more than
-    the spills that it saves. Its switch is for the whole process, so it is put back.
-    """
+    """LLVM's switches are for the whole process, so they are put back."""
+    switches = []
+    if target.has_few_registers:
+        # A wide vector interleaves several chains of work, so that they hide each other's latency.
+        # LLVM would put them in a row again, which costs more than the spills that it saves.
+        switches.append(("enable-misched", "false", "true"))
+    if target.is_x86:
+        # Strength reduction takes a third of LLVM's time, and x86 scales an index for nothing.
+        switches.append(("disable-lsr", "true", "false"))
     with ONE_AT_A_TIME, contextlib.ExitStack() as stack:
-        if target.has_few_registers:
-            llvm.set_option("hlotext", "-enable-misched=false")
-            stack.callback(llvm.set_option, "hlotext", "-enable-misched=true")
+        for name, value, default in switches:
+            llvm.set_option("hlotext", f"-{name}={value}")
+            stack.callback(llvm.set_option, "hlotext", f"-{name}={default}")
         yield
 
 
