@@ -19,6 +19,7 @@ from hlotext.backend.cpu.emit.libraries import CALL_PYTHON
 from hlotext.backend.cpu.emit.llvm import NULL, Function, Int, Unit, Value, as_value, parameters
 from hlotext.backend.cpu.runtime import caller, machine, python_calls
 from hlotext.backend.cpu.runtime.caller import Status
+from hlotext.backend.cpu.runtime.parts import Part
 from hlotext.backend.cpu.runtime.pool import atomic, exchange_if
 from hlotext.backend.cpu.runtime.shared import runtime
 from hlotext.backend.cpu.runtime.system import System
@@ -83,7 +84,9 @@ class Handler:
         unit = Unit()
         _HandlerWriter(unit).write()
         imports = runtime().imports | {name: id(x) for name, x in self._functions.items()}
-        library = machine.link(machine.object_code([unit.text()], host_target()), _LINKED, imports)
+        library = machine.link(
+            machine.object_code([Part(unit.text())], host_target()), _LINKED, imports
+        )
         self._library, self._type_info = library, (ctypes.c_uint64 * 3)(24, 0, library["release"])
         self._take_released = ctypes.PYFUNCTYPE(ctypes.c_uint64)(library["take_released"])
         # XLA frees its executables while the process exits.

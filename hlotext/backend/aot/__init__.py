@@ -14,6 +14,7 @@ from hlotext.backend.aot.linker import find_linker, link
 from hlotext.backend.aot.main import MainWriter
 from hlotext.backend.cpu.emit.program import Program
 from hlotext.backend.cpu.runtime import machine
+from hlotext.backend.cpu.runtime.parts import Part
 from hlotext.backend.cpu.target import CPUS, find_target
 from hlotext.collector import paused_collector
 from hlotext.ir import ops
@@ -51,7 +52,7 @@ def write_build(
         write_entry(program, prefix, threads)
         if emit == "executable":
             MainWriter(program, signature, prefix).write()
-        (code,) = machine.object_code([program.unit.text()], processor)
+        (code,) = machine.object_code([Part(program.unit.text())], processor)
     data = link(linker, code, emit == "shared") if linker else code
     with output_file(path) as file:
         file.write(data)

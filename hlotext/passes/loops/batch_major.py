@@ -188,9 +188,8 @@ def _dot_with_batch_first(
     for x, source, (batch, summed) in zip(dot.operands, sources, groups, strict=True):
         order = _order(len(x.dims), batch[axis] if batch else source)
         batch = _picked(batch, _order(len(batch), axis if batch else None))
-        sides.append(
-            (b.transpose(x, order), *(_picked(inverse(order), x) for x in (batch, summed)))
-        )
+        places = inverse(order)
+        sides.append((b.transpose(x, order), _picked(places, batch), _picked(places, summed)))
     swaps = not op.lhs_batch_dims and sources[1] is not None
     (left, left_batch, left_summed), (right, right_batch, right_summed) = sides[
         :: -1 if swaps else 1

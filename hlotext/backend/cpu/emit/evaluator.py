@@ -87,11 +87,7 @@ class Evaluator:
 
     def bind_axis(self, axis: Axis, counter: Int, is_in_loop: bool = True) -> None:
         """An axis that is bound inside a loop, and yet does not change with it, counts as outer."""
-        self.counters = (
-            self.counters | {axis: counter}
-            if is_in_loop
-            else {axis: counter} | self.counters | {axis: counter}
-        )
+        self.counters = ({} if is_in_loop else {axis: counter}) | self.counters | {axis: counter}
         self._bound.add(axis)
 
     def bind(self, variable: Variable, value: Value) -> None:

@@ -92,6 +92,8 @@ class Function:
     def __init__(self, name: str, parameters: Sequence[Value], returns: str, linkage: str) -> None:
         self.name, self.parameters, self.returns = name, list(parameters), returns
         self.linkage, self.attributes, self.comment = linkage, "nounwind", ""
+        self.is_cold = False
+        """It takes so little of a call's time that it is not worth optimising."""
         self._slots: list[str] = []
         self._lines: list[str] = []
         self._count = 0
@@ -335,8 +337,6 @@ def parameters(**types: str) -> list[Value]:
 
 
 _SYMBOL = re.compile(r"@([\w.$-]+)")
-_LEAST_PART = 150
-"""Lines. Fewer take LLVM less time than setting its passes up does."""
 
 
 class Unit:
@@ -381,24 +381,13 @@ class Unit:
         functions = [function.text() for function in self._functions.values()]
         return "\n\n".join(["\n".join(declared), *functions]).lstrip() + "\n"
 
-    def parts(self, most: int) -> list[str]:
-        """Modules of about equal size, which link to the whole. Its data must be constant."""
-        functions = sorted(self._functions.values(), key=lambda f: -f.size)
-        count = min(most, sum(f.size for f in functions[1:]) // _LEAST_PART + 1)
-        if count == 1:
-            return [self.text()]
-        groups, sizes = [list[Function]() for _ in range(count)], [0] * count
-        for function in functions:
-            smallest = sizes.index(min(sizes))
-            groups[smallest].append(function)
-            sizes[smallest] += function.size
-        return [self._part(group) for group in groups if group]
+    @property
+    def functions(self) -> list[Function]:
+        return list(self._functions.values())
 
-    def _part(self, functions: list[Function]) -> str:
-        code, own = (
-            "\n\n".join(f.text(is_exported=True) for f in functions),
-            {f.name for f in functions},
-        )
+    def text_of(self, functions: Sequence[Function]) -> str:
+        """A module of just these, which links with one of the others. Data must be constant."""
+        code = "\n\n".join(f.text(is_exported=True) for f in functions)
         others = self._globals | {name: f.declaration for name, f in self._functions.items()}
-        used = [x for x in dict.fromkeys(_SYMBOL.findall(code)) if x in others and x not in own]
-        return "\n".join([*(others[name] for name in used), code])
+        used = dict.fromkeys(_SYMBOL.findall(code)).keys() - {f.name for f in functions}
+        return "\n".join([*(others[name] for name in sorted(used & others.keys())), code])

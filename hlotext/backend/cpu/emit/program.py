@@ -7,6 +7,7 @@ The first three are tables of pointers. The status is 0, or that of a poll or a 
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Mapping, Sequence
 
 from hlotext.backend.cpu.emit.libraries import Libraries
@@ -32,6 +33,7 @@ from hlotext.plan.steps import (
     Space,
     Step,
     Stored,
+    all_steps,
     arrays_of,
 )
 from hlotext.rounding import ceil_div
@@ -42,6 +44,10 @@ _STEPS_PER_FUNCTION = 100
 """LLVM's time grows faster than a function's length."""
 _STEP_CYCLES = 10
 """For a call and the addresses of its arrays."""
+_COLD_SHARE = 0.002
+_COLD_CYCLES = 150
+"""Unoptimised code compiles four times as fast, and runs up to ten times as slowly. That much of
+it costs 2% of a call, or less than the call's way through Python."""
 
 
 class Program:
@@ -64,7 +70,8 @@ class Program:
         self.marks = Marks() if is_sampled else None
         self._timers: dict[Function, Value] = {}
         self.has_loops = any(kernel.has_loops for kernel in schedules)
-        self._parts = 0
+        self._runners: list[Function] = []
+        """The entry, and the functions that take runs of its steps."""
         for instruction, kernel in kernels.items():
             self._routines[kernel].function.comment = str(instruction.shape)[:200]
 
@@ -74,6 +81,26 @@ class Program:
         if self.marks:
             self.marks.leave(self.entry, self._timers[self.entry])
         self.entry.ret(0)
+        self._mark_cold(plan.steps)
+
+    def _mark_cold(self, steps: Sequence[Step]) -> None:
+        """The cheapest functions that run in no loop, for as long as they add up to nothing."""
+        loops = [step for step in all_steps(steps) if isinstance(step, Loop)]
+        in_loops = {step.routine for step in all_steps(loops) if isinstance(step, Run)}
+        spent = collections.Counter[Function]()
+        for routine in (step.routine for step in all_steps(steps) if isinstance(step, Run)):
+            if (
+                isinstance(routine, CpuRoutine)
+                and routine not in in_loops
+                and not routine.has_loops
+            ):
+                spent[routine.function] += int(routine.cycles) + 1
+        if not loops:
+            spent.update({f: f.size for f in self._runners})
+        budget = max(_COLD_SHARE * self.cycles, _COLD_CYCLES)
+        for function, cycles in reversed(spent.most_common()):
+            budget -= cycles
+            function.is_cold = budget >= 0
 
     def is_on_host(self, instruction: Instruction) -> bool:
         return instruction not in self._kernels and is_host_call(instruction)
@@ -89,6 +116,7 @@ class Program:
             arguments="ptr", results="ptr", constants="ptr", arena="ptr", context="ptr"
         )
         f = self.unit.function(name, takes, "i32", linkage)
+        self._runners.append(f)
         if self._is_timed or self.marks:
             self._timers[f] = f.field(f.parameters[-1], Context.TIMER, "ptr").get()
         return f
@@ -100,8 +128,7 @@ class Program:
             return sum(self._step(f, step, block) + _STEP_CYCLES for step in steps)
         cycles, size = 0.0, max(_STEPS_PER_FUNCTION, ceil_div(len(steps), _STEPS_PER_FUNCTION))
         for start in range(0, len(steps), size):
-            self._parts += 1
-            part = self._function(f"steps.{self._parts}", "internal")
+            part = self._function(f"steps.{len(self._runners)}", "internal")
             cycles += self._steps(part, steps[start : start + size])
             part.ret(0)
             _stop_on_failure(f, f.call("i32", part.name, *f.parameters))

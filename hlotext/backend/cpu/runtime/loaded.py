@@ -14,6 +14,7 @@ from hlotext.backend.cpu.emit.program import ENTRY, Program
 from hlotext.backend.cpu.emit.workers import ALIGNMENT
 from hlotext.backend.cpu.runtime import machine
 from hlotext.backend.cpu.runtime.caller import Record
+from hlotext.backend.cpu.runtime.parts import parts_of
 from hlotext.backend.cpu.runtime.shared import runtime
 from hlotext.backend.cpu.target import host_target
 from hlotext.ir.attributes import Array
@@ -40,7 +41,7 @@ class LoadedProgram:
         has_same_kernels = program.target.features == host_target().features
         for name in runtime().kernels if has_same_kernels else ():
             program.unit.leave_out(name)
-        code = machine.object_code(program.unit.parts(program.target.threads), program.target)
+        code = machine.object_code(parts_of(program.unit, program.target.threads), program.target)
         self._library = machine.link(code, [ENTRY], imports)
         self._constants, self._timer = program.plan.constants, timer
         self._table = np.array([x.ctypes.data for x in self._constants], np.uint64)

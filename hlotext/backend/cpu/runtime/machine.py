@@ -15,6 +15,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from hlotext import cache
+from hlotext.backend.cpu.runtime.parts import Part
 from hlotext.backend.cpu.target import host_target
 from hlotext.collector import paused_collector
 from hlotext.target import Target
@@ -33,24 +34,24 @@ def _forget_other_threads() -> None:
     _jit.cache_clear()
 
 
-def _new_machine(target: Target) -> Any:
+@functools.cache
+def _machine(target: Target, thread: int, is_cold: bool) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = [f"+{name}" for name in sorted(target.features)]
     features += [f"-{name}" for name in sorted(target.absent)]
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.processor, features=",".join(features), opt=2, reloc="pic", codemodel="small"
+        cpu=target.processor,
+        features=",".join(features),
+        opt=0 if is_cold else 2,
+        reloc="pic",
+        codemodel="small",
     )
-
-
-@functools.cache
-def _machine(target: Target, thread: int = 0) -> Any:
-    return _new_machine(target)
 
 
 def _prepared(text: str, target: Target) -> Any:
     """Vectors and loops are explicit, so only passes that turn stack slots into registers pay."""
-    machine, module = _machine(target), llvm.parse_assembly(text, llvm.create_context())
+    machine, module = _machine(target, 0, False), llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
     if " alloca " not in text:
@@ -79,40 +80,42 @@ def _generating(target: Target) -> Iterator[None]:
         yield
 
 
-def object_code(texts: Sequence[str], target: Target) -> list[bytes]:
-    """An object for each text. Those that the cache lacks are generated side by side."""
-    keys = {text: cache.key_of(text, identity_of(target)) for text in texts}
-    found = {text: code for text, key in keys.items() if (code := cache.read_entry(key))}
-    if missing := [text for text in texts if text not in found]:
+def object_code(parts: Sequence[Part], target: Target) -> list[bytes]:
+    """An object for each part. Those that the cache lacks are generated side by side."""
+    keys = {x: cache.key_of(x.text, str(x.is_cold), identity_of(target)) for x in parts}
+    found = {part: code for part, key in keys.items() if (code := cache.read_entry(key))}
+    if missing := [part for part in parts if part not in found]:
         # Were a thread to collect one of llvmlite's objects, it would wait for this one's lock.
         with _generating(target), paused_collector():
             found |= zip(missing, _generated(missing, target), strict=True)
-    for text in missing:
-        cache.write_entry(keys[text], found[text])
-    return [found[text] for text in texts]
+    for part in missing:
+        cache.write_entry(keys[part], found[part])
+    return [found[part] for part in parts]
 
 
-def _generated(texts: Sequence[str], target: Target) -> list[bytes]:
+def _generated(parts: Sequence[Part], target: Target) -> list[bytes]:
     """Each thread has a context and a machine of its own, so it can go past llvmlite's lock."""
     lib, buffers, threads = llvm.ffi.lib, dict[int, Any](), list[threading.Thread]()
-    jobs = []
+    jobs: list[tuple[Any, Any]] = []
 
     def generate(number: int) -> None:
         error = ctypes.byref(ctypes.c_char_p())
         buffers[number] = lib.LLVMPY_TargetMachineEmitToMemory._cfn(*jobs[number], 1, error)
 
     try:
-        for number, text in enumerate(texts):
-            jobs.append((_machine(target, number), _prepared(text, target)))
-            if number < len(texts) - 1:
+        for number, (text, is_cold) in enumerate(parts):
+            jobs.append(
+                (_machine(target, 0 if is_cold else number, is_cold), _prepared(text, target))
+            )
+            if number < len(parts) - 1:
                 thread = threading.Thread(target=generate, args=(number,))
                 thread.start()
                 threads.append(thread)
-        generate(len(texts) - 1)
+        generate(len(parts) - 1)
     finally:
         for thread in threads:
             thread.join()
-    return [_taken(buffers[number]) for number in range(len(texts))]
+    return [_taken(buffers[number]) for number in range(len(parts))]
 
 
 def _taken(buffer: Any) -> bytes:
@@ -131,14 +134,14 @@ def identity_of(target: Target) -> str:
 
 def assembly(text: str, target: Target) -> str:
     with _generating(target):
-        return str(_machine(target).emit_assembly(_prepared(text, target)))
+        return str(_machine(target, 0, False).emit_assembly(_prepared(text, target)))
 
 
 @functools.lru_cache(1)
 def _jit(generation: int) -> Any:
     """It lives for as long as any of its libraries."""
     # LLVM's older linker maps each section by itself, and aborts if two land 2 GiB apart.
-    return llvm.create_lljit_compiler(_machine(host_target()), use_jit_link=True)
+    return llvm.create_lljit_compiler(_machine(host_target(), 0, False), use_jit_link=True)
 
 
 def link(objects: Sequence[bytes], exports: Sequence[str], imports: Mapping[str, int]) -> Any:

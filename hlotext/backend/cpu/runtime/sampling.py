@@ -11,6 +11,7 @@ import numpy as np
 
 from hlotext.backend.cpu.emit.marks import SAMPLER, Board, Marks, sampler_unit
 from hlotext.backend.cpu.runtime import machine
+from hlotext.backend.cpu.runtime.parts import Part
 from hlotext.backend.cpu.target import host_target
 from hlotext.ir.attributes import Array
 from hlotext.plan.steps import step_name
@@ -24,7 +25,7 @@ def sample(call: Callable[[], object], marks: Marks, board: Array) -> list[Sampl
     board[:] = 0
     call()
     runs, hits = board.tolist(), np.zeros(len(marks.steps) + 1, np.int64)
-    code = machine.object_code([sampler_unit(host_target()).text()], host_target())
+    code = machine.object_code([Part(sampler_unit(host_target()).text())], host_target())
     library = machine.link(code, [SAMPLER], {})
     # It is native so that it needs no GIL, which it would get only at the ends of a call.
     sampler = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(library[SAMPLER])

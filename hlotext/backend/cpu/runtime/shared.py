@@ -16,6 +16,7 @@ from hlotext.backend.cpu.emit.llvm import Unit
 from hlotext.backend.cpu.emit.micro_kernel import micro_kernel
 from hlotext.backend.cpu.emit.transposes import transposer
 from hlotext.backend.cpu.runtime import bridge, caller, machine, pool, python_calls
+from hlotext.backend.cpu.runtime.parts import Part
 from hlotext.backend.cpu.schedule.micro import commonest_micros
 from hlotext.backend.cpu.target import host_target
 from hlotext.ir.attributes import Array
@@ -50,7 +51,7 @@ class Runtime:
         python = {name: function_address(getattr(ctypes.pythonapi, name)) for name in names}
         python[python_calls.FAILURES] = id(self._failures)
         python[python_calls.RAISE_FAILURE] = id(self._raiser)
-        code = machine.object_code([unit.text()], target)
+        code = machine.object_code([Part(unit.text())], target)
         self._library = library = machine.link(code, shared + own, python)
         self.imports = {name: library[name] for name in shared}
         takes = ctypes.c_void_p, ctypes.c_void_p
