@@ -85,6 +85,9 @@ def top_k(shape, k, largest):
 
 LONG_CHAIN = "".join(f"v{n + 1} = xor(add(v{n}, y), x)\n" for n in range(20))
 CASES = {
+    "matrix times vector": dot(203, 301, 1),
+    "matrix times short vector": dot(5003, 11, 1, "f64"),
+    "vector times narrow matrix": dot(1, 5003, 11),
     "loop": parameters("f32[70001]", "f32[70001]") + "a = multiply(x, y)",
     "loop of packs": parameters("bf16[300,1024]", "bf16[1024]")
     + "b = bf16[300,1024] broadcast(y), dimensions={1} a = add(x, b)",
