@@ -41,6 +41,7 @@ class LoadedProgram:
         has_same_kernels = program.target.features == host_target().features
         for name in runtime().kernels if has_same_kernels else ():
             program.unit.leave_out(name)
+        imports = {name: x for name, x in imports.items() if name not in program.unit}
         code = machine.object_code(parts_of(program.unit, program.target.threads), program.target)
         self._library = machine.link(code, [ENTRY], imports)
         self._constants, self._timer = program.plan.constants, timer
