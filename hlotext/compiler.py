@@ -44,10 +44,16 @@ def generate(
 
     The plan comes after the kernels' code, which says how much scratch memory each needs.
     """
+
+    def trial(part: Module, own: Target, runs_passes: bool) -> tuple[Module, Any]:
+        made = generate(part, type(generator)(), own, Options(), runs_passes=runs_passes)
+        return made.fused, made.program
+
     with paused_collector():
         fused = static = prepare(module)
         if runs_passes:
             fused = Pipeline(static.clone(), target, options.disable_passes, observer).run_all()
+            generator.tune(fused, target, trial)
         kernels = lower_module(fused, target, generator.calls_library)
         schedules = {k: generator.schedule(k, target) for k in dict.fromkeys(kernels.values())}
         program = generator.emit(kernels, schedules, target, options)

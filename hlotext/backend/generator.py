@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, Protocol, TypeVar
 
-from hlotext.ir.module import Instruction
+from hlotext.ir.module import Instruction, Module
 from hlotext.kernel.program import Kernel
 from hlotext.plan.steps import Plan, Routines
 from hlotext.runtime.executable import Executable, Options, Signature
@@ -19,6 +19,8 @@ class Program(Routines, Protocol):
     def link(self, plan: Plan) -> None: ...
 
 
+Generate = Callable[[Module, Target, bool], tuple[Module, Any]]
+"""Gives a module's fused form and its program, for a target, with the passes or without."""
 S = TypeVar("S")
 P = TypeVar("P", bound=Program)
 
@@ -36,6 +38,9 @@ class Generator(abc.ABC, Generic[S, P]):
     @abc.abstractmethod
     def open(self, options: Options) -> Target:
         """What to generate code for, when it is to run here. Raises HloError if it cannot."""
+
+    def tune(self, fused: Module, target: Target, generate: Generate) -> None:
+        """May change the module by what it measures on the device that `open` found."""
 
     @abc.abstractmethod
     def calls_library(self, instruction: Instruction, target: Target) -> bool:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from hlotext.backend.generator import Generator
+from hlotext.backend.generator import Generate, Generator
+from hlotext.backend.gpu.contest import settle_contests
 from hlotext.backend.gpu.libraries import library_call
 from hlotext.backend.gpu.program import Program
 from hlotext.backend.gpu.runtime import nvrtc
@@ -12,7 +13,7 @@ from hlotext.backend.gpu.runtime.device import Device
 from hlotext.backend.gpu.runtime.executable import GpuExecutable
 from hlotext.backend.gpu.schedule import schedule_kernel
 from hlotext.backend.gpu.schedule.kinds import Schedule
-from hlotext.ir.module import Instruction
+from hlotext.ir.module import Instruction, Module
 from hlotext.kernel.program import Kernel
 from hlotext.libraries import is_host_call
 from hlotext.runtime.executable import Executable, Options, Signature
@@ -21,6 +22,7 @@ from hlotext.target import Target, gpu_target
 
 class GpuBackend(Generator[Schedule, Program]):
     languages = ("cuda", "ptx")
+    _is_open = False
 
     def device(self, options: Options) -> Device:
         from hlotext.backend.gpu.runtime.cupy_device import find_device
@@ -31,8 +33,12 @@ class GpuBackend(Generator[Schedule, Program]):
         return gpu_target()
 
     def open(self, options: Options) -> Target:
-        self._device = self.device(options)
+        self._device, self._is_open = self.device(options), True
         return self._device.target
+
+    def tune(self, fused: Module, target: Target, generate: Generate) -> None:
+        if self._is_open and self._device.holds_contests:
+            settle_contests(fused, target, self._device, generate)
 
     def calls_library(self, instruction: Instruction, target: Target) -> bool:
         return is_host_call(instruction) or library_call(instruction, target) is not None

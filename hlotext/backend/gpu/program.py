@@ -111,6 +111,7 @@ class Program:
         self.plan = plan
         self._fuse_loops(plan.steps)
         steps = [x for x in all_steps(plan.steps) if isinstance(x, Run)]
+        self.calls_libraries = any(isinstance(x.routine, Call) for x in steps)
         self.functions: list[Function] = list(
             dict.fromkeys(launch.function for x in steps for launch, _ in launches_of(x))
         )

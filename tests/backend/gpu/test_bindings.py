@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 from support import command, needs
 
-from hlotext.backend.gpu.libraries import blas, fft
+from hlotext.backend.gpu.libraries import blas, fft, solver
 from hlotext.backend.gpu.libraries.api import C_TYPES
 from hlotext.backend.gpu.runtime import cupy_device, driver
 
@@ -108,13 +108,19 @@ FACTS = {
         "CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET": blas.BATCH_STRIDE,
         "CUBLASLT_EPILOGUE_GELU_BIAS": blas.GELU + blas.BIAS,
     },
+    "cublas_v2.h": dict.fromkeys(
+        ["CUBLAS_FILL_MODE_UPPER", "CUBLAS_SIDE_RIGHT", "CUBLAS_DIAG_UNIT", "CUBLAS_OP_T"], 1
+    ),
+    "cusolverDn.h": {"CUSOLVER_EIG_MODE_VECTOR": 1},
     "cufft.h": {f"CUFFT_{kind}": code for kind, code in fft.KINDS.items()},
 }
 
 
 @needs("g++")
 @pytest.mark.parametrize(
-    "library", [driver.DRIVER, blas.CUBLAS_LT, fft.CUFFT], ids=lambda x: x.header
+    "library",
+    [driver.DRIVER, blas.CUBLAS_LT, fft.CUFFT, solver.CUSOLVER, solver.CUBLAS],
+    ids=lambda x: x.header,
 )
 def test_prototypes_and_constants_fit_the_header(library):
     folders = [*Path("/usr/local").glob("cuda-13*/include")]

@@ -198,3 +198,33 @@ def test_a_visit_to_the_host_shows_in_the_plan():
     words = ["hloopt", "-", "--device=gpu", "--stage=buffer-assignment"]
     text = 'ENTRY e { y = f32[4] custom-call(), custom_call_target="AllocateBuffer" }'
     assert "on the host, AllocateBuffer" in command(*words, stdin=text).stdout
+
+
+@on_both
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_large_factorisations_stay_on_the_card(device, dtype):
+    jax = pytest.importorskip("jax")
+    linalg = jax.numpy.linalg
+
+    def factorise(square, tall):
+        gram = square @ square.conj().mT + 40 * np.eye(40, dtype=dtype)
+        q, r = linalg.qr(tall)
+        values, vectors = linalg.eigh(gram)
+        return (
+            linalg.cholesky(gram),
+            linalg.solve(gram, tall.mT),
+            abs(q),
+            abs(r),
+            values,
+            abs(vectors),
+        )
+
+    generator = np.random.default_rng(0)
+    parts = [generator.standard_normal((2, rows, 40, 2), np.float32) for rows in (40, 50)]
+    args = [x.view(dtype)[..., 0].copy() for x in parts]
+    with jax.default_matmul_precision("highest"):
+        module = hlotext.parse(jax.jit(factorise).lower(*args).as_text("hlo"))
+    assert "on the host" not in compilation_of(module, "gpu", Options()).text("buffer-assignment")
+    got, wanted = (hlotext.compile(module, x)(*args) for x in (device, "interpreter"))
+    for pair in zip(got, wanted, strict=True):
+        np.testing.assert_allclose(*pair, 1e-3, 2e-3)

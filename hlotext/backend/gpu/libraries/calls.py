@@ -23,6 +23,8 @@ class Session(Protocol):
     def handle(self, library: Library, create: str) -> int:
         """The library's own handle."""
 
+    def allocate(self, nbytes: int) -> int: ...
+
     def stream(self, number: int) -> int: ...
 
     def workspace(self, number: int) -> int:
@@ -32,14 +34,16 @@ class Session(Protocol):
 
 
 class LibraryCall:
-    """A step that a library does. A graph can hold it."""
+    """A step that a library does."""
 
     name: str
+    is_capturable = True
+    """Whether a graph can hold it. If not it runs on stream 0, with nothing beside it."""
     scratch: Sequence[Buffer] = ()
     before: Kernel | None = None
     after: Kernel | None = None
     """Kernels that put the arrays in the library's form and back. They have the step's inputs and
-    outputs, and `scratch` as their locals."""
+    outputs, and may use `scratch`."""
 
     def prepare(self, session: Session) -> Enqueue:
         """Makes its plans and descriptors, which is not allowed while a graph is captured."""

@@ -40,6 +40,8 @@ class Device(abc.ABC):
     name: str
     """Of the card and its driver."""
     number: int
+    holds_contests = True
+    """Whether its times can decide between a generated kernel and a library."""
     ndarray: Any
     """The class of its arrays. `ndarray(dims, dtype, memory=None)` makes one."""
 

@@ -6,8 +6,9 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from hlotext.backend.gpu.program import Call
 from hlotext.backend.gpu.runtime.streams import Queued, Wait, on_streams
-from hlotext.plan.steps import Branch, HostCall, Loop, Step, all_steps, blocks_of
+from hlotext.plan.steps import Branch, HostCall, Loop, Run, Step, all_steps, blocks_of
 
 _MOST_GRAPH_STEPS = 4096
 """A counted loop is written out up to this. Making a graph takes about 10 us for each node."""
@@ -43,6 +44,8 @@ def _is_test(step: Step) -> bool:
 
 def _graph_size(step: Step, has_conditionals: bool) -> int | None:
     """How many steps it unrolls to; None if it cannot be in a graph."""
+    if isinstance(step, Run) and isinstance(step.routine, Call):
+        return 1 if step.routine.call.is_capturable else None
     if isinstance(step, HostCall) or (_is_test(step) and not has_conditionals):
         return None
     sizes = [_graph_size(x, has_conditionals) for block in blocks_of(step) for x in block]

@@ -53,6 +53,7 @@ class SimulatedArray:
 
 class SimulatedDevice(Device):
     name, number, ndarray = "gpu-sim", 0, SimulatedArray
+    holds_contests = False
 
     def __init__(self, target: Target, is_checked: bool = False) -> None:
         self.target, self.model = target, Driver(target, is_checked)

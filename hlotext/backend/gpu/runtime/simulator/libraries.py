@@ -1,4 +1,4 @@
-"""Models of cuBLASLt and cuFFT, on their raw arguments. TF32 is multiplied at full precision."""
+"""Models of NVIDIA's libraries, on their raw arguments. TF32 is multiplied at full precision."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import numpy as np
 from hlotext.backend.gpu.libraries import blas, fft
 from hlotext.backend.gpu.runtime.simulator.driver import Driver, Handles, integers_at, require
 from hlotext.ir.attributes import Array
+from hlotext.libraries.lapack import COMPLEX_NAMES
 
 _TYPES = {code: dtype.numpy for dtype, code in blas.DATA_TYPES.items()}
 
@@ -148,4 +149,75 @@ class Cufft(Model):
     cufftDestroy = Handles.destroy
 
 
-MODELS: dict[str, type[Model]] = {"cublasLt": CublasLt, "cufft": Cufft}
+class Solver(Model):
+    """cuSOLVER, and the trsm of cuBLAS, by SciPy's LAPACK."""
+
+    def _create(self, out: int) -> None:
+        self.new(out, {})
+
+    def _set_stream(self, handle: int, stream: int) -> None:
+        self.objects[handle]["stream"] = stream
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        from scipy.linalg import blas as host_blas
+        from scipy.linalg import lapack as host_lapack
+
+        if name.endswith("_bufferSize"):
+            return lambda *arguments: array_at(arguments[-1], (), "i4").fill(1)
+        full = name.removeprefix("cusolverDn").removeprefix("cublas").removesuffix("_v2").lower()
+        native = getattr(host_blas if "trsm" in full else host_lapack, full)
+        real_names = {other: real for real, other in COMPLEX_NAMES.items()}
+        model = getattr(type(self), "_" + real_names.get(full[1:], full[1:]))
+        dtype = np.dtype({"s": "f4", "d": "f8", "c": "c8", "z": "c16"}[full[0]])
+
+        def matrix(address: int, rows: int, columns: int, leading: int) -> Array:
+            return array_at(address, (rows, columns), dtype, (1, leading))
+
+        def call(handle: int, *rest: int) -> None:
+            self.enqueue(self.objects[handle]["stream"], lambda: model(native, matrix, *rest))
+
+        return call
+
+    @staticmethod
+    def _potrf(potrf: Any, matrix: Any, upper: int, n: int, at: int, lda: int, *rest: int) -> None:
+        a = matrix(at, n, n, lda)
+        a[...], array_at(rest[2], (), "i4")[...] = potrf(a, lower=not upper, clean=False)
+
+    @staticmethod
+    def _getrf(getrf: Any, matrix: Any, m: int, n: int, at: int, lda: int, *rest: int) -> None:
+        a = matrix(at, m, n, lda)
+        a[...], pivots, array_at(rest[2], (), "i4")[...] = getrf(a)
+        array_at(rest[1], pivots.shape, "i4")[...] = pivots + 1
+
+    @staticmethod
+    def _geqrf(geqrf: Any, matrix: Any, m: int, n: int, at: int, lda: int, *rest: int) -> None:
+        a = matrix(at, m, n, lda)
+        a[...], array_at(rest[0], (min(m, n),), a.dtype)[...] = geqrf(a)[:2]
+
+    @staticmethod
+    def _orgqr(orgqr: Any, matrix: Any, m: int, n: int, k: int, *rest: int) -> None:
+        a = matrix(rest[0], m, n, rest[1])
+        a[...] = orgqr(a, array_at(rest[2], (k,), a.dtype))[0]
+
+    @staticmethod
+    def _syevd(syevd: Any, matrix: Any, vectors: int, upper: int, n: int, *rest: int) -> None:
+        a = matrix(rest[0], n, n, rest[1])
+        values, found, array_at(rest[5], (), "i4")[...] = syevd(a, vectors, not upper)
+        array_at(rest[2], (n,), values.dtype)[...], a[...] = values, found if vectors else np.nan
+
+    @staticmethod
+    def _trsm(trsm: Any, matrix: Any, right: int, upper: int, flip: int, *rest: int) -> None:
+        is_unit, m, n, _, at, lda, other, ldb = rest
+        a, b = matrix(at, *[n if right else m] * 2, lda), matrix(other, m, n, ldb)
+        b[...] = trsm(1, a, b, side=right, lower=not upper, trans_a=flip, diag=is_unit)
+
+    cusolverDnCreate = cublasCreate_v2 = _create
+    cusolverDnSetStream = cublasSetStream_v2 = _set_stream
+
+
+MODELS: dict[str, type[Model]] = {
+    "cublasLt": CublasLt,
+    "cufft": Cufft,
+    "cusolver": Solver,
+    "cublas": Solver,
+}

@@ -1,0 +1,150 @@
+"""Where a generated kernel competes with a library's route, the card decides between them.
+
+Both run once on made-up inputs. If they agree they are timed, and the verdict is cached.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from hlotext import cache
+from hlotext.backend.generator import Generate
+from hlotext.backend.gpu.program import Program
+from hlotext.backend.gpu.runtime.device import Device
+from hlotext.backend.gpu.runtime.executable import GpuExecutable
+from hlotext.data.inputs import seeded_inputs
+from hlotext.ir import ops
+from hlotext.ir.attributes import Array
+from hlotext.ir.config import Config
+from hlotext.ir.emitter import Emitter
+from hlotext.ir.module import Instruction, Module, callees_first
+from hlotext.kernel.lower import structure_of
+from hlotext.libraries import is_host_call
+from hlotext.passes.fusion import roles
+from hlotext.passes.names import name_uniquely
+from hlotext.passes.queries import control_computations
+from hlotext.passes.rewriter import Rewriter, RuleSet
+from hlotext.runtime.executable import Options, Signature
+from hlotext.target import Target
+
+_GENERATED, _LIBRARY, _DISAGREE = b"generated", b"library", b"disagree"
+_TIMED_CALLS = 5
+"""The card's clock resolves half a microsecond, and both routes take several."""
+_LOOP_ROUNDS = 8
+"""Enough to outweigh one launch, and too few for a recurrence to blow rounding errors up."""
+_TOLERANCE = 0.03
+"""Of a result's own size plus the typical one: a few roundings to bf16."""
+_STRAYS = 1e-3
+"""The share of results that may differ by more, as where a comparison falls the other way."""
+
+
+class _Route(NamedTuple):
+    fused: Module
+    program: Program
+
+
+def settle_contests(module: Module, target: Target, device: Device, generate: Generate) -> None:
+    """Puts the library's route in the place of each generated kernel that loses to it."""
+    rules, winners = RuleSet(), dict[Hashable, Module | None]()
+    without_tensor_cores = replace(target, features=target.features - {"mma"})
+
+    @rules.on(ops.Fusion, ops.Convolution)
+    def by_library(b: Rewriter, root: Instruction, _: ops.Op) -> Instruction | None:
+        if not _is_on_tensor_cores(root, target):
+            return None
+        if (key := structure_of(root)) not in winners:
+            own = _Route(*generate(_alone(root), target, False))
+            other = _Route(*generate(_alone(root), without_tensor_cores, True))
+            loses = other.program.calls_libraries and _loses(root, own, other, device)
+            winners[key] = other.fused if loses else None
+        winner = winners[key]
+        return winner and b.inline(winner.clone().entry, root.operands)
+
+    if rules.rewrite(control_computations(module)):
+        name_uniquely(module)
+    for computation in control_computations(module):
+        for i in computation.instructions:
+            if isinstance(i.op, ops.While) and _loop_loses(i, target, device, generate):
+                i.annotations = _with_config(i, persistent=False)
+
+
+def _is_on_tensor_cores(i: Instruction, target: Target) -> bool:
+    inside = roles.body_of(i).instructions
+    is_attention = sum(roles.is_matrix_product(x) for x in inside) == 2
+    convolutions = [x for x in inside if isinstance(x.op, ops.Convolution)]
+    return is_attention or any(roles.suits_tensor_cores(x, target) for x in convolutions)
+
+
+def _loop_loses(loop: Instruction, target: Target, device: Device, generate: Generate) -> bool:
+    """A persistent kernel has its own products in place of cuBLAS's."""
+    inside = [i for c in callees_first(loop.op.callees) for i in c.instructions]
+    if not any(roles.is_library_dot(i, target) for i in inside) or any(map(is_host_call, inside)):
+        return False
+    if any(isinstance(i.op, ops.While) and i.config.trip_count is None for i in inside):
+        return True  # On made-up inputs it might never end.
+    own, other = (
+        _Route(
+            *generate(
+                _alone(loop, known_trip_count={"n": str(_LOOP_ROUNDS)}, persistent=x), target, False
+            )
+        )
+        for x in (True, False)
+    )
+    return not own.program.calls_libraries and _loses(loop, own, other, device)
+
+
+def _with_config(i: Instruction, **fields: object) -> dict[str, object]:
+    return {**i.annotations, "backend_config": Config.of(**{**i.config.fields, **fields})}
+
+
+def _alone(i: Instruction, **config: object) -> Module:
+    """Under one name, so that equal instructions of any module share a verdict."""
+    b, notes = Emitter(i), _with_config(i, **config) if config else i.annotations
+    operands = tuple(b.parameter(x.shape) for x in i.operands)
+    root = b.append(Instruction("contender", i.shape, i.op, operands, notes, i.span))
+    return Module("contest", b.finish("main", root)).clone()
+
+
+def _loses(i: Instruction, own: _Route, other: _Route, device: Device) -> bool:
+    shapes = str([x.shape for x in (i, *i.operands)])
+    key = cache.key_of("contest", device.name, shapes, own.program.source(), other.program.source())
+    verdict = cache.cached(key, lambda: _judge(own, other, device))
+    if verdict == _DISAGREE:
+        message = (
+            f"the kernel for {i.name} disagrees with the library's route, which is used instead"
+        )
+        warnings.warn(f"{message}; please report this with the module", RuntimeWarning, 1)
+    return verdict != _GENERATED
+
+
+def _judge(own: _Route, other: _Route, device: Device) -> bytes:
+    signature = Signature.of(own.fused)
+    inputs = [_tamed(x) for x in seeded_inputs(signature.parameters, 0)]
+    runs = [GpuExecutable(signature, x.program, device, Options()) for x in (own, other)]
+    if not all(map(_agree, *(run.run(inputs) for run in runs))):
+        return _DISAGREE
+    placed = [runs[0].place(inputs)]
+    ours, theirs = (run.device_seconds(placed, _TIMED_CALLS) for run in runs)
+    return _GENERATED if ours <= theirs else _LIBRARY
+
+
+def _tamed(x: Array) -> Array:
+    """Scaled as a layer's weights are, so that a chain of products stays in range."""
+    if x.dtype.kind in "biu" or x.ndim < 2:
+        return x
+    return (x / np.sqrt(x.shape[-1])).astype(x.dtype)
+
+
+def _agree(got: Array, wanted: Array) -> bool:
+    got, wanted = (
+        x.astype(np.complex64 if x.dtype.kind == "c" else np.float32) for x in (got, wanted)
+    )
+    sizes = np.abs(wanted[np.isfinite(wanted)])
+    typical = float(sizes.mean()) if sizes.size else 0
+    is_near = np.isclose(got, wanted, _TOLERANCE, _TOLERANCE * typical, equal_nan=True)
+    return bool(np.count_nonzero(~is_near) <= _STRAYS * is_near.size)

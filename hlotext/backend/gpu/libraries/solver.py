@@ -1,0 +1,177 @@
+"""The LAPACK calls for large matrices, on cuSOLVER and cuBLAS. The others visit the host."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from hlotext.backend.gpu.libraries.api import Library
+from hlotext.backend.gpu.libraries.calls import Enqueue, LibraryCall, Session
+from hlotext.ir import ops
+from hlotext.ir.dtypes import F64, S32
+from hlotext.ir.module import Instruction
+from hlotext.ir.shapes import Shape
+from hlotext.kernel import index
+from hlotext.kernel.expr import Load
+from hlotext.kernel.index import Axis
+from hlotext.kernel.program import Buffer, Kernel, Nest, Role, Store
+from hlotext.kernel.values import buffer_for, part_count
+from hlotext.libraries import lapack
+from hlotext.libraries.custom_calls import is_registered
+
+_PARAMETERS = {
+    "potrf": ("iipi", "iipipip"),
+    "getrf": ("iipi", "iipippp"),
+    "geqrf": ("iipi", "iipippip"),
+    "orgqr": ("iiipip", "iiipippip"),
+    "syevd": ("iiipip", "iiipippip"),
+}
+"""After the handle: of the query for a workspace's size, and of the routine."""
+_NAMES = {
+    f"{letter}{lapack.COMPLEX_NAMES.get(routine, routine) if letter in 'CZ' else routine}": routine
+    for routine in (*_PARAMETERS, "trsm")
+    for letter in "SDCZ"
+}
+CUSOLVER = Library(
+    "cusolver",
+    "cusolverDn.h",
+    {
+        "cusolverDnCreate": "p",
+        "cusolverDnSetStream": "pp",
+        **{f"cusolverDn{x}": "p" + _PARAMETERS[r][1] for x, r in _NAMES.items() if r != "trsm"},
+        **{
+            f"cusolverDn{x}_bufferSize": f"p{_PARAMETERS[r][0]}p"
+            for x, r in _NAMES.items()
+            if r != "trsm"
+        },
+    },
+)
+CUBLAS = Library(
+    "cublas",
+    "cublas_v2.h",
+    {
+        "cublasCreate_v2": "p",
+        "cublasSetStream_v2": "pp",
+        **{f"cublas{letter}trsm_v2": "piiiiiippipi" for letter in "SDCZ"},
+    },
+)
+_LEAST_SIDE = 32
+"""A smaller matrix is factored on the host in less time than cuSOLVER's launches take."""
+
+
+class Factorisation(LibraryCall):
+    """The libraries work in place on column-major matrices, so kernels transpose in and out."""
+
+    is_capturable = False
+
+    def __init__(self, call: Instruction, name: str) -> None:
+        self.name, self._routine, self._settings = name, _NAMES[name], lapack.settings(call)
+        self._shapes = [*(x.array for x in call.operands), *call.shape.leaves()]
+        self._operands, self._batch = len(call.operands), math.prod(call.operands[0].dims[:-2])
+        inputs = [buffer_for(f"in{n}", x.array, Role.INPUT) for n, x in enumerate(call.operands)]
+        outputs = [buffer_for(f"out{n}", x, Role.OUTPUT) for n, x in enumerate(call.shape.leaves())]
+        count = 2 if self._routine == "trsm" else 1
+        matrices = [
+            replace(x, name=f"columns{n}", role=Role.LOCAL) for n, x in enumerate(inputs[:count])
+        ]
+        self.scratch = [*matrices, Buffer("info", S32, 1, Role.LOCAL)]
+        there = [
+            _transposed(*own, True) for own in zip(inputs, matrices, self._shapes, strict=False)
+        ]
+        back = _transposed(outputs[0], matrices[-1], self._shapes[count - 1], False)
+        self.before = Kernel("to_columns", inputs, outputs, [*there])
+        self.after = Kernel("to_rows", inputs, outputs, [back])
+        self._strides = [x.nbytes // self._batch for x in (*inputs, *outputs, *matrices)] + [0]
+
+    def prepare(self, session: Session) -> Enqueue:
+        call = self._solve(session) if self._routine == "trsm" else self._factor(session)
+
+        def enqueue(stream: int, at: Sequence[int]) -> None:
+            for number in range(self._batch):
+                call(
+                    stream,
+                    [x + number * stride for x, stride in zip(at, self._strides, strict=True)],
+                )
+
+        return enqueue
+
+    def _solve(self, session: Session) -> Enqueue:
+        cublas, handle = session.api(CUBLAS), session.handle(CUBLAS, "cublasCreate_v2")
+        settings, (a, b) = self._settings, self._shapes[:2]
+        flags = (
+            settings["side"] == "R",
+            settings["uplo"] == "U",
+            "NTC".index(settings["trans_x"]),
+            settings["diag"] == "U",
+        )
+        one = ((ctypes.c_double if a.dtype.component is F64 else ctypes.c_float) * 2)(1, 0)
+        rows, columns = b.dims[-2:]
+
+        def solve(stream: int, at: Sequence[int]) -> None:
+            cublas.cublasSetStream_v2(handle, session.stream(stream))
+            matrices = at[-3], a.dims[-1], at[-2], rows
+            getattr(cublas, f"cublas{self.name}_v2")(handle, *flags, rows, columns, one, *matrices)
+
+        return solve
+
+    def _factor(self, session: Session) -> Enqueue:
+        solver, handle = session.api(CUSOLVER), session.handle(CUSOLVER, "cusolverDnCreate")
+        size, routine, nowhere = ctypes.c_int(), f"cusolverDn{self.name}", [0] * len(self._strides)
+        asked = self._arguments(nowhere, 0, 0)[: len(_PARAMETERS[self._routine][0])]
+        getattr(solver, f"{routine}_bufferSize")(handle, *asked, ctypes.byref(size))
+        work = session.allocate(size.value * self._shapes[0].dtype.nbytes)
+
+        def factor(stream: int, at: Sequence[int]) -> None:
+            solver.cusolverDnSetStream(handle, session.stream(stream))
+            getattr(solver, routine)(handle, *self._arguments(at, work, size.value))
+
+        return factor
+
+    def _arguments(self, at: Sequence[int], work: int, size: int) -> list[Any]:
+        (m, n), settings = self._shapes[0].dims[-2:], self._settings
+        *results, a, unused_info = at[self._operands :]
+        is_upper = settings.get("uplo") == "U"
+        match self._routine:
+            case "potrf":
+                return [is_upper, n, a, m, work, size, results[1]]
+            case "getrf":
+                return [m, n, a, m, work, results[1], results[2]]
+            case "geqrf":
+                return [m, n, a, m, results[1], work, size, unused_info]
+            case "orgqr":
+                return [m, n, self._shapes[1].dims[-1], a, m, at[1], work, size, unused_info]
+        return [settings["mode"] == "V", is_upper, n, a, m, results[1], work, size, results[2]]
+
+
+def _transposed(by_rows: Buffer, by_columns: Buffer, shape: Shape, is_inward: bool) -> Nest:
+    batch, row, column = axes = [
+        Axis(f"i{n}", x) for n, x in enumerate((math.prod(shape.dims[:-2]), *shape.dims[-2:]))
+    ]
+    orders = axes, [batch, column, row]
+    places = [index.flatten([x.index for x in own], [x.extent for x in own]) for own in orders]
+    (source, at), (target, to) = list(zip((by_rows, by_columns), places, strict=True))[
+        :: 1 if is_inward else -1
+    ]
+    parts = part_count(shape.dtype)
+    stores = tuple(
+        Store(target, to * parts + n, Load(source, at * parts + n)) for n in range(parts)
+    )
+    return Nest(tuple(x for x in orders[is_inward] if x.extent > 1), stores)
+
+
+def as_factorisation(call: Instruction) -> Factorisation | None:
+    target = call.op.custom_call_target if isinstance(call.op, ops.CustomCall) else ""
+    match = re.fullmatch(r"lapack_(\w+)_ffi", target)
+    if not match or (name := match[1].capitalize()) not in _NAMES or is_registered(target):
+        return None
+    if lapack.problem(target, call) or not all(x.shape.nbytes for x in call.operands):
+        return None
+    *batch, rows, columns = call.operands[0].dims
+    # Each matrix is a call of its own, so a batch of many does better on the host's threads.
+    is_large = min(rows, columns) >= max(_LEAST_SIDE, math.prod(batch))
+    has_alpha = name.endswith("trsm") and len(call.operands) > 2
+    return Factorisation(call, name) if is_large and not has_alpha else None
