@@ -1,6 +1,7 @@
 """The first run on a real GPU: a checklist, results against the interpreter, then times.
 
-Every step has a process of its own, because a fault poisons a CUDA context.
+Every step has a process of its own, because a fault poisons a CUDA context. The log has all that
+each one printed.
 """
 
 import argparse
@@ -13,23 +14,33 @@ import shutil
 import statistics
 import subprocess
 import sys
+import threading
 import time
+import warnings
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))  # The checkout need not be installed.
+sys.path[:0] = [str(ROOT), str(ROOT / "tests")]  # The checkout need not be installed.
 
 import cases  # noqa: E402
 import numpy as np  # noqa: E402
+from gpu_cases import GPU_CASES, LIBRARY_LOOP, ROUNDED_CASES, STREAMS, gelu  # noqa: E402
 from gpu_report import least_bytes  # noqa: E402
+from support import entry, whole_numbers  # noqa: E402
 
 import hlotext  # noqa: E402
 from hlotext.analysis.check import check_results  # noqa: E402
+from hlotext.backend.gpu.runtime.device import Device  # noqa: E402
 from hlotext.data.inputs import seeded_inputs  # noqa: E402
 from hlotext.runtime.executable import Options  # noqa: E402
 
 SECONDS = 450
 TF32_ERROR = 5e-3
+NARROW_ERROR = 2e-2
+BEYOND_L2 = 256 << 20
+"""Bytes of arguments that the timed calls go round, five times an H100's cache."""
+MECHANISMS = GPU_CASES | ROUNDED_CASES
+MECHANISMS |= {"streams": STREAMS, "conditional nodes": LIBRARY_LOOP, "GELU": gelu(0.044715)}
 MEMORY_BOUND = ("softmax", "elementwise_chain", "column_reduce", "transpose_add", "layernorm_grad")
 
 
@@ -64,6 +75,33 @@ def graphs(device):
     against_interpreter(hlotext.load(ROOT / "examples/lstm.hlo"), device, calls=4)
 
 
+def mechanism(device, name):
+    """The generated kernel itself, whether or not it would beat a library. Later calls replay."""
+    Device.holds_contests, module = False, entry(MECHANISMS[name])
+    run, reference = (hlotext.compile(module, x) for x in (device, "interpreter"))
+    for seed in range(3):
+        args = whole_numbers(module, seed)
+        error = cases.relative_error(run.run(args), reference.run(args))
+        if not error <= (0 if name in GPU_CASES else NARROW_ERROR):
+            raise SystemExit(f"off by {error:.2g} in call {seed}")
+
+
+def contests(device):
+    for name in ("convolution in TF32", "attention in one pass", "loop of products"):
+        hlotext.compile(entry(MECHANISMS[name]), device)
+
+
+def factorisations(device):
+    test = "tests/backend/gpu/test_runtime.py", "-k", "factorisations or on_the_device or cupy"
+    subprocess.run([sys.executable, "-m", "pytest", "-q", *test], cwd=ROOT, check=True)
+
+
+def nan_in_bf16(device):
+    run = hlotext.compile(hlotext.parse("bf16[] divide(bf16[] x, bf16[] y)"), device)
+    if not np.isnan(float(run(0, 0))):
+        raise SystemExit("0 / 0 is not NaN")
+
+
 def transforms(device):
     for text in ("fft(f32[4,6,64] x), fft_type=RFFT", "fft(c64[4,6,33] x), fft_type=IRFFT"):
         against_interpreter(hlotext.parse(text + ", fft_length={6,64}"), device)
@@ -77,8 +115,9 @@ def examples(device):
 def sanitizer(device):
     if device != "gpu" or not shutil.which("compute-sanitizer"):
         return {"skipped": "it needs a GPU and compute-sanitizer"}
-    step = [sys.executable, __file__, "--one", "graphs"]
-    subprocess.run(["compute-sanitizer", "--error-exitcode=1", *step], check=True)
+    for words in (["graphs"], ["mechanism", "attention in one pass"]):
+        step = [sys.executable, __file__, "--one", *words]
+        subprocess.run(["compute-sanitizer", "--error-exitcode=1", *step], check=True)
     return {}
 
 
@@ -86,9 +125,12 @@ def bandwidth(device):
     import cupy
 
     source, target = cupy.zeros(1 << 28, "f"), cupy.empty(1 << 28, "f")
-    (seconds,) = cases.race(
-        lambda: (cupy.copyto(target, source), cupy.cuda.runtime.deviceSynchronize())
-    )
+    marks = []
+    for _ in range(11):
+        cupy.copyto(target, source)
+        marks.append(cupy.cuda.get_current_stream().record())
+    marks[-1].synchronize()
+    seconds = cupy.cuda.get_elapsed_time(marks[0], marks[-1]) / 1e3 / (len(marks) - 1)
     name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
     return {"card": name, "copy GB/s": 2 * source.nbytes / seconds / 1e9}
 
@@ -107,7 +149,8 @@ def results(device, name):
 def times(device, name):
     module = hlotext.parse(text := cases.text_of(name))
     args = cases.inputs_for(module, cases.hints_of(name))
-    calls, found = [hlotext.compile(module, device).repeatable(args)], {}
+    run = hlotext.compile(module, device)
+    calls, found = [run.repeatable(args)], {}
     try:
         os.environ["JAX_PLATFORMS"] = "cuda" if device == "gpu" else "cpu"
         import xla
@@ -117,22 +160,42 @@ def times(device, name):
     except Exception as error:  # Whatever a newer JAX does, our own time still counts.
         calls, found = calls[:1], {"no XLA time": str(error)[:100]}
     ours, *theirs = cases.race(*calls, rounds=3)
-    found |= {"ms": ours * 1e3, "GB/s": least_bytes(module) / ours / 1e9}
+    found |= {"ms": ours * 1e3}
+    if cases.title(name) in MEMORY_BOUND:
+        copies = [run.place(args) for _ in range(-(-BEYOND_L2 // sum(x.nbytes for x in args)))]
+        found["GB/s"] = least_bytes(module) / run.device_seconds(copies, 5) / 1e9
     return found | ({"over XLA": theirs[0] / ours} if theirs else {})
 
 
-CHECKLIST = (subnormals, products, graphs, transforms, examples, sanitizer, bandwidth)
-STEPS = {step.__name__: step for step in (*CHECKLIST, results, times)}
+CHECKLIST = (subnormals, nan_in_bf16, products, graphs, transforms, factorisations, contests)
+CHECKLIST += (examples, sanitizer)
+STEPS = {step.__name__: step for step in (*CHECKLIST, bandwidth, mechanism, results, times)}
+LOGGING = threading.Lock()
+
+
+def in_own_process(flags, words, seconds):
+    command = [sys.executable, "-X", "faulthandler", __file__, "--device", flags.device, "--one"]
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    try:
+        done = subprocess.run(
+            [*command, *words], capture_output=True, timeout=seconds, env=environment
+        )
+        problem = done.returncode and f"status {done.returncode}"
+    except subprocess.TimeoutExpired as late:
+        done, problem = late, f"took over {seconds:.0f} s"
+    out, err = ((x or b"").decode(errors="replace") for x in (done.stdout, done.stderr))
+    with LOGGING, flags.log.open("a") as log:
+        log.write(f"===== {' '.join(words)}: {problem or 'ok'}\n{out}{err}\n")
+    if problem:
+        return {"error": ": ".join([problem, *err.strip().splitlines()[-1:]])}
+    return json.loads(out.splitlines()[-1])
 
 
 def attempt(flags, deadline, step, *name):
     seconds = min(90, deadline - time.monotonic())
-    words = ["--device", flags.device, "--one", step.__name__, *name]
     found = {"error": "no time is left"}
     if seconds > 1:
-        found = cases.in_own_process(
-            __file__, *words, seconds=seconds, XLA_PYTHON_CLIENT_PREALLOCATE="false"
-        )
+        found = in_own_process(flags, [step.__name__, *name], seconds)
     details = [f"{key}: {f'{x:.4g}' if isinstance(x, float) else x}" for key, x in found.items()]
     print(step.__name__, *map(cases.title, name), "-", "; ".join(details) or "ok", flush=True)
     return found
@@ -142,10 +205,10 @@ def summarise(timed, copy_rate):
     if ratios := [found["over XLA"] for found in timed.values() if "over XLA" in found]:
         print(
             f"{statistics.geometric_mean(ratios):.2f}x XLA over {len(ratios)} workloads; "
-            "the goal is 1.2x"
+            "the goal is 1.5x"
         )
     for name, found in timed.items():
-        if copy_rate and cases.title(name) in MEMORY_BOUND and "GB/s" in found:
+        if copy_rate and "GB/s" in found:
             print(
                 f"{cases.title(name)}: {found['GB/s'] / copy_rate:.0%} of copy bandwidth; "
                 "the goal is 80%"
@@ -156,16 +219,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=cases.find.__doc__)
     parser.add_argument("--device", default="gpu", help="gpu-sim tries this script without a GPU")
+    parser.add_argument("--log", type=Path, default=Path("gpu_check.log"))
     parser.add_argument("--one", nargs="+", help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.one:
+        warnings.filterwarnings("error", category=RuntimeWarning, module="hlotext.backend.gpu")
         print(json.dumps(STEPS[flags.one[0]](flags.device, *flags.one[1:]) or {}))
         return 0
     if flags.device != "gpu":
         print(f"This is {flags.device}: no time below says anything about a GPU.")
+    flags.log.write_text("")
     run = functools.partial(attempt, flags, time.monotonic() + SECONDS)
     names = cases.find(flags.cases)
-    untimed = [(step,) for step in CHECKLIST[:-1]] + [(results, name) for name in names]
+    untimed = [(step,) for step in CHECKLIST] + [(mechanism, name) for name in MECHANISMS]
+    untimed += [(results, name) for name in names]
     with concurrent.futures.ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         checks = list(pool.map(lambda words: run(*words), untimed))
     card = run(bandwidth) if flags.device == "gpu" else {}

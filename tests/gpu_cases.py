@@ -76,6 +76,8 @@ GPU_CASES = {
     "parts side by side": parameters("f32[70,33]", "f32[33,70]", "f32[70,1]")
     + """t = transpose(y), dimensions={1,0}
     c = concatenate(x, t, z, negate(x), x, z), dimensions={1}""",
+    "state passed through": "".join(f"p{n} = f32[{n * 99 + 1}] parameter({n}) " for n in range(9))
+    + "t = tuple(p8, p7, p6, p5, p4, p3, p2, p1, p0)",
     "carried column sums": normalisation_gradient(301, 260),
     "carried sums of long rows": normalisation_gradient(40, 5000),
     "carried sums of short rows": normalisation_gradient(3001, 6),
@@ -124,3 +126,27 @@ ROUNDED_CASES = {
     "attention in three passes": softmax_attention("f32", 70, 100, 24, 24, "tanh(divide(e, sums))"),
 }
 """Their results are not whole numbers."""
+
+
+STREAMS = f"""x = f32[80,80] parameter(0) y = f32[90,70] parameter(1) a = dot(x, x), {MATRIX}
+b = dot(y, y), lhs_contracting_dims={{0}}, rhs_contracting_dims={{0}}
+c = sort(a), dimensions={{1}}, to_apply={{ p = f32[] parameter(0) q = f32[] parameter(1)
+  r = compare(p, q), direction=LT }}
+e = sign(b) d = dot(e, e), {MATRIX} t = tuple(c, d)"""
+LIBRARY_LOOP = loop(
+    ("f32[64]", "f32[]"),
+    branch("f32[64]").replace("u =", "v =")
+    + " f = fft(v), fft_type=RFFT, fft_length={64} g = fft(f), fft_type=IRFFT, fft_length={64}"
+    + " u = round-nearest-even(g)",
+)
+"""A library's call keeps it from becoming one kernel."""
+
+
+def gelu(cubic):
+    def k(value):
+        return f"f32[70,130] broadcast(f32[] constant({value}))"
+
+    return f"""{GPU_CASES["bias and addend"]} k0 = {k(cubic)}
+    k1 = {k(0.7978846)} k2 = {k(1)} k3 = {k(0.5)}
+    inner = multiply(k1, multiply(r, add(k2, multiply(multiply(r, r), k0))))
+    g = multiply(multiply(r, k3), add(tanh(inner), k2))"""

@@ -15,10 +15,13 @@ from hlotext.backend.gpu.libraries.calls import LibraryCall
 from hlotext.backend.gpu.schedule import schedule_kernel
 from hlotext.backend.gpu.schedule.kinds import Persistent, Schedule
 from hlotext.backend.gpu.schedule.loops import may_persist, schedule_loop
+from hlotext.ir import ops
 from hlotext.ir.dtypes import U32
 from hlotext.ir.module import Instruction
+from hlotext.ir.shapes import TupleShape
 from hlotext.kernel.lower import copy_kernel, kernel_name, lower
-from hlotext.kernel.program import Kernel
+from hlotext.kernel.nests import copy_nest
+from hlotext.kernel.program import Buffer, Kernel, Role
 from hlotext.libraries import is_host_call
 from hlotext.plan.steps import (
     Branch,
@@ -35,6 +38,9 @@ from hlotext.plan.steps import (
 )
 from hlotext.rounding import round_up
 from hlotext.target import Target
+
+_LEAST_JOINED = 8
+"""Fewer copies take less time than compiling a kernel for them is worth."""
 
 
 class Call(Kernels):
@@ -62,6 +68,15 @@ def launches_of(step: Run) -> list[tuple[Launch, list[Region]]]:
 def _is_small_copy(step: Step) -> bool:
     """A block does it in one turn."""
     return isinstance(step, Copy) and step.source.nbytes <= BLOCK
+
+
+def _is_passed_through(step: Step) -> bool:
+    """From memory that no step writes to a result, so that such copies need no order."""
+    if not isinstance(step, Copy) or step.source.storage.is_writable:
+        return False
+    return (
+        step.target.place.space is Space.RESULT and step.source.nbytes % 4 == 0 < step.source.nbytes
+    )
 
 
 class Program:
@@ -110,6 +125,7 @@ class Program:
     def link(self, plan: Plan) -> None:
         self.plan = plan
         self._fuse_loops(plan.steps)
+        self._join_copies(plan.steps)
         steps = [x for x in all_steps(plan.steps) if isinstance(x, Run)]
         self.calls_libraries = any(isinstance(x.routine, Call) for x in steps)
         self.functions: list[Function] = list(
@@ -148,6 +164,28 @@ class Program:
                 return fused
         self.plan.temp_bytes, self.counter = before
         return None
+
+    def _join_copies(self, steps: list[Step]) -> None:
+        """A model that returns its state unchanged has hundreds, each much like a launch."""
+        done: list[Step] = []
+        for is_copy, found in itertools.groupby(steps, _is_passed_through):
+            run = list(found)
+            done += [self._side_by_side(run)] if is_copy and len(run) >= _LEAST_JOINED else run
+        steps[:] = done
+
+    def _side_by_side(self, steps: list[Step]) -> Run:
+        copies = [x for x in steps if isinstance(x, Copy)]
+        sources, targets = (
+            [
+                Buffer(f"{role.value}{n}", U32, x.source.nbytes // U32.nbytes, role)
+                for n, x in enumerate(copies)
+            ]
+            for role in (Role.INPUT, Role.OUTPUT)
+        )
+        name = f"k{next(self._numbers)}_copies"
+        routine = self._emit(Kernel(name, sources, targets, [*map(copy_nest, sources, targets)]))
+        label = Instruction("copies", TupleShape(()), ops.Tuple())
+        return Run(label, routine, [x.source for x in copies], [x.target for x in copies], None)
 
     def _without_libraries(self, loop: Loop) -> Loop:
         def changed(step: Step) -> Step:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from gpu_cases import GPU_CASES, branch, loop
-from kernel_cases import CASES, MATRIX
+from gpu_cases import LIBRARY_LOOP, STREAMS, gelu
+from kernel_cases import CASES
 from support import (
     assert_agrees_with_interpreter,
     assert_same,
@@ -28,18 +28,6 @@ from hlotext.runtime.executable import Options
 from hlotext.target import gpu_target
 
 on_both = pytest.mark.parametrize("device", ["gpu-sim", "gpu"], indirect=True)
-STREAMS = f"""x = f32[80,80] parameter(0) y = f32[90,70] parameter(1) a = dot(x, x), {MATRIX}
-b = dot(y, y), lhs_contracting_dims={{0}}, rhs_contracting_dims={{0}}
-c = sort(a), dimensions={{1}}, to_apply={{ p = f32[] parameter(0) q = f32[] parameter(1)
-  r = compare(p, q), direction=LT }}
-e = sign(b) d = dot(e, e), {MATRIX} t = tuple(c, d)"""
-LIBRARY_LOOP = loop(
-    ("f32[64]", "f32[]"),
-    branch("f32[64]").replace("u =", "v =")
-    + " f = fft(v), fft_type=RFFT, fft_length={64} g = fft(f), fft_type=IRFFT, fft_length={64}"
-    + " u = round-nearest-even(g)",
-)
-"""A library's call keeps it from becoming one kernel."""
 
 
 def steps_of(module, **options):
@@ -162,16 +150,6 @@ def test_highest_precision_turns_tf32_off():
     card = gpu_target()
     found = as_gemm(plain, card), as_gemm(highest, card), as_gemm(plain, replace(card, strict=True))
     assert [x.compute for x in found] == [COMPUTE_TF32, COMPUTE_32F, COMPUTE_32F]
-
-
-def gelu(cubic):
-    def k(value):
-        return f"f32[70,130] broadcast(f32[] constant({value}))"
-
-    return f"""{GPU_CASES["bias and addend"]} k0 = {k(cubic)}
-    k1 = {k(0.7978846)} k2 = {k(1)} k3 = {k(0.5)}
-    inner = multiply(k1, multiply(r, add(k2, multiply(multiply(r, r), k0))))
-    g = multiply(multiply(r, k3), add(tanh(inner), k2))"""
 
 
 @on_both

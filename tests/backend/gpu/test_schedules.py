@@ -160,7 +160,7 @@ def test_bytes_and_launches(name, most_launches, most_bytes):
     assert len(launches) <= most_launches
 
 
-@pytest.mark.parametrize("name", [x for x in GPU_CASES if x.startswith(("loop", "parts"))])
+@pytest.mark.parametrize("name", [x for x in GPU_CASES if x.startswith(("loop", "parts", "state"))])
 def test_one_launch_does_it_all(name):
     launches = [x for x in traffic_of(program_of(entry(GPU_CASES[name]))) if x.is_launch]
     assert [x.runs for x in launches if x.name != "copy" and x.blocks > 1] in ([], [1])

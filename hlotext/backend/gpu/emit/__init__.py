@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from hlotext.backend.gpu.emit.cuda import Code
@@ -24,7 +25,8 @@ _MOST_32_BIT_POINTS = 2**30
 
 def emit_kernel(kernel: Kernel, schedule: kinds.Schedule, target: Target) -> Kernels:
     functions = Functions(kernel.name, [*kernel.inputs, *kernel.outputs], _index_type(kernel))
-    shareable = {(y, x) for y in kernel.outputs for x in kernel.inputs if kernel.may_share(y, x)}
+    pairs = itertools.product(kernel.outputs, kernel.inputs)
+    shareable = {(y, x) for y, x in pairs if kernel.may_share(y, x)}
     functions.constant = set(kernel.inputs) - {x for _, x in shareable}
     if isinstance(schedule, kinds.Rows):
         repeated = emit_rows(functions, kernel, schedule)

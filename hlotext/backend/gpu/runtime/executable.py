@@ -40,6 +40,7 @@ class GpuExecutable(Executable):
         plan, self._device, self._donated = program.plan, device, program.plan.donated
         self._forms = [(x.dims, array_type(x), True) for _, x in signature.parameters]
         self._results = [(x.dims, array_type(x)) for x in signature.results]
+        self._nest = _nesting(signature)
         self._good: set[tuple[int, ...]] = set()
         self._idle: list[Runner] = []
         calls = [step for step in all_steps(plan.steps) if isinstance(step, HostCall)]
@@ -61,8 +62,7 @@ class GpuExecutable(Executable):
         results = (
             self._run_warm(args, addresses) if addresses else self.run(self.signature.leaves(args))
         )
-        is_one = type(self.signature.nested_result) is Shape and results
-        return results[0] if is_one else self.signature.nest(results)
+        return self._nest(results)
 
     def run(self, arrays: list[Array]) -> list[Array]:
         addresses = self._ready(arrays)
@@ -248,6 +248,15 @@ class GpuExecutable(Executable):
         events: list[Event] = []
         self._run(arrays, events)
         return events
+
+
+def _nesting(signature: Signature) -> Callable[[list[Any]], Any]:
+    """As `signature.nest`, without its walk for one array or a flat tuple."""
+    shape = signature.nested_result
+    parts = [shape] if isinstance(shape, Shape) else list(shape.elements)
+    if parts != signature.results:
+        return signature.nest
+    return operator.itemgetter(0) if isinstance(shape, Shape) else tuple
 
 
 def _staged(runner: Runner, space: Space, number: int, shape: Shape) -> int:
