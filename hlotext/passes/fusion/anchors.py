@@ -35,6 +35,8 @@ _MANY_UPDATES = 4096
 """For fewer, vectors save less than another kernel costs."""
 _SMALL_WINDOW = 4
 """A scatter's window of up to this size fills no vector."""
+_LEAST_COLUMN = 256
+"""Elements. For fewer, another kernel costs more than gathering them again."""
 _MAX_DIVISIONS = 256
 """In one index. Each reshape between transposes multiplies them, and the time to compile too."""
 _WHOLE_ARRAY = roles.UPDATING | {ops.Sort}
@@ -183,6 +185,8 @@ class Anchors:
             return f"a kernel holds at most {MAX_KERNEL_SIZE} instructions"
         if not is_free and self._divisions.get(i, 1) > _MAX_DIVISIONS:
             return "its users reshape it so often that their indices would grow too long"
+        if len(accesses) > 2 and _is_column(i):
+            return "its elements lie far apart, and are read in several places"
         if kind in roles.MOVEMENT:
             return None
         is_repeated = any(access.is_repeated for access in accesses)
@@ -239,6 +243,13 @@ class Anchors:
     def whole_operands(self, anchor: Instruction) -> tuple[Instruction, ...]:
         is_all = self._needs_whole_operands(anchor)
         return anchor.operands[: None if is_all else roles.updated_operands(anchor)]
+
+
+def _is_column(i: Instruction) -> bool:
+    """A slice that takes one element of each row, so that a vector of it is a gather."""
+    if not isinstance(i.op, ops.Slice | ops.DynamicSlice) or i.array.size < _LEAST_COLUMN:
+        return False
+    return i.dims[-1] == 1 and i.operands[0].dims[-1] > roles.LONGEST_UNROLLED
 
 
 def _digits_needed(i: Instruction) -> int:

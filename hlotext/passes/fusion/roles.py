@@ -33,7 +33,7 @@ SLICING = (ops.Slice, ops.DynamicSlice, ops.Gather)
 UPDATING = frozenset({ops.DynamicUpdateSlice, ops.Scatter})
 _OTHERS = {ops.Pad, ops.Concatenate, ops.Gather, ops.Sort}
 _CORE = (ELEMENTWISE - {ops.StochasticConvert}) | MOVEMENT | REDUCING | UPDATING | _OTHERS
-_LONGEST_UNROLLED = 4
+LONGEST_UNROLLED = 4
 """Points of a reduction that is written out, as over the coordinates of a vector in space."""
 
 LIBRARY_DOT_SIZE = 1 << 18
@@ -93,7 +93,7 @@ def reduced_count(reduce: Instruction) -> int:
 def has_own_loop(instruction: Instruction) -> bool:
     """A short reduction has none: it is written out, and fuses as an elementwise op does."""
     if isinstance(instruction.op, ops.Reduce) and isinstance(instruction.shape, Shape):
-        return reduced_count(instruction) > _LONGEST_UNROLLED
+        return reduced_count(instruction) > LONGEST_UNROLLED
     return type(instruction.op) in REDUCING
 
 

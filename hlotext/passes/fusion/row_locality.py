@@ -18,7 +18,7 @@ from hlotext.target import Target
 
 MIN_PRODUCT_ROWS = 16
 """Fewer fill no more than two tiles of a micro-kernel."""
-_OPERAND_BYTES_PER_ROW = 4 << 10
+_OPERAND_BYTES_PER_ROW = 2 << 10
 """Packing this much takes about a tenth of the time that a matrix's rows then use it for."""
 _MAX_DEPTH = 2048
 """A row kernel's product has one accumulator for its whole sum, whose error grows with this."""
