@@ -84,17 +84,16 @@ class Program:
         self._mark_cold(plan.steps)
 
     def _mark_cold(self, steps: Sequence[Step]) -> None:
-        """The cheapest functions that run in no loop, for as long as they add up to nothing."""
+        """The cheapest functions, for as long as they add up to nothing."""
         loops = [step for step in all_steps(steps) if isinstance(step, Loop)]
         in_loops = {step.routine for step in all_steps(loops) if isinstance(step, Run)}
         spent = collections.Counter[Function]()
         for routine in (step.routine for step in all_steps(steps) if isinstance(step, Run)):
-            if (
-                isinstance(routine, CpuRoutine)
-                and routine not in in_loops
-                and not routine.has_loops
-            ):
-                spent[routine.function] += int(routine.cycles) + 1
+            assert isinstance(routine, CpuRoutine)
+            if routine in in_loops or routine.has_loops:
+                routine.function.is_cold = routine.serial_cycles < _COLD_SHARE * routine.cycles
+            else:
+                spent[routine.function] += int(routine.serial_cycles) + _STEP_CYCLES
         if not loops:
             spent.update({f: f.size for f in self._runners})
         budget = max(_COLD_SHARE * self.cycles, _COLD_CYCLES)

@@ -20,6 +20,8 @@ class CpuRoutine:
             function.scratch_bytes,
             schedule.cycles,
         )
+        self.serial_cycles = sum(x.tasks.cycles for x in schedule.phases if x.tasks.threads == 1)
+        """Those of the function itself, which leaves the rest to its tasks."""
         self._may_share = functools.cache(kernel.may_share)
 
     def reads(self, operand: int) -> bool:

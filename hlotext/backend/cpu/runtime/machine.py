@@ -49,12 +49,12 @@ def _machine(target: Target, thread: int, is_cold: bool) -> Any:
     )
 
 
-def _prepared(text: str, target: Target) -> Any:
+def _prepared(text: str, target: Target, is_cold: bool = False) -> Any:
     """Vectors and loops are explicit, so only passes that turn stack slots into registers pay."""
     machine, module = _machine(target, 0, False), llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
-    if " alloca " not in text:
+    if is_cold or " alloca " not in text:
         return module  # llvmlite loses 1.5 kB with each pass builder, and none can be used twice.
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
@@ -105,7 +105,10 @@ def _generated(parts: Sequence[Part], target: Target) -> list[bytes]:
     try:
         for number, (text, is_cold) in enumerate(parts):
             jobs.append(
-                (_machine(target, 0 if is_cold else number, is_cold), _prepared(text, target))
+                (
+                    _machine(target, 0 if is_cold else number, is_cold),
+                    _prepared(text, target, is_cold),
+                )
             )
             if number < len(parts) - 1:
                 thread = threading.Thread(target=generate, args=(number,))
