@@ -124,7 +124,7 @@ def test_frozen_weights(device, rows):
 def test_calls_from_several_threads(device):
     module = entry(PRODUCT)
     product, inputs = compile_for(module, device), [whole_numbers(module, n)[0] for n in range(8)]
-    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+    with concurrent.futures.ThreadPoolExecutor(12) as pool:  # More than the pool has posts.
         for x, result in zip(inputs * 3, pool.map(product, inputs * 3), strict=True):
             assert_same(result, x @ x @ x.T)
 
