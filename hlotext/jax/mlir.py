@@ -34,6 +34,18 @@ def bytecode(module: Any) -> bytes:
     return file.getvalue()
 
 
+def bare_bytecode(module: Any) -> bytes:
+    """Without source lines, so that it is the same from any caller and after any edit."""
+    bare = module.operation.clone()
+    _run_pass("strip-debuginfo", bare)
+    return bytecode(bare)
+
+
+def _run_pass(name: str, holder: Any) -> None:
+    passes = passmanager.PassManager.parse(f"builtin.module({name})", holder.context)
+    passes.run(holder.operation)
+
+
 def _functions(module: Any) -> dict[str, Any]:
     return {name_of(op): op for op in module.body.operations if op.operation.name == "func.func"}
 
@@ -55,7 +67,7 @@ def extracted(module: Any, name: str) -> Any:
         functions[name].attributes["sym_name"] = ir.StringAttr.get("main")
         functions[name].attributes["sym_visibility"] = ir.StringAttr.get("public")
         part.operation.attributes["sym_name"] = ir.StringAttr.get(name)
-        passmanager.PassManager.parse("builtin.module(symbol-dce)").run(part.operation)
+    _run_pass("symbol-dce", part)
     return part
 
 

@@ -19,4 +19,4 @@ def initialize() -> None:
     if not internals.add_platform_alias(_NAME, meaning):
         named = [x for name in platforms for x in (meaning if name == _NAME else [name])]
         jax.config.update("jax_platforms", ",".join(named))  # type: ignore[no-untyped-call]
-    SWITCH.is_on = SWITCH.install()
+    SWITCH.turn_on_by_default()

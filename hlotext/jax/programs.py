@@ -56,7 +56,10 @@ class JaxProgram:
             self._shapes = self._arguments + signature.results
             if any(shape.dynamic for shape in self._shapes):
                 raise Refusal("an argument or a result has a dynamic size")
+        try:
             require_memory(made.plan.temp_bytes)
+        except HloError as error:
+            raise Refusal(error.message) from None
         self.loaded = _in_background(LoadedProgram, made.program, len(self._arguments), options)
         """LLVM works on it while XLA compiles the stub. For an eager op the two take as long."""
         self.donated: dict[int, int] = made.plan.donated

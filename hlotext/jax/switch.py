@@ -25,15 +25,21 @@ _MARK = "hlotext__"
 
 class Switch:
     def __init__(self) -> None:
-        self.is_on, self._has_fallback = False, True
-        self._is_installed = False
+        self._is_on: bool | None = None
+        """None until the user's code or the variable has said."""
+        self._has_fallback, self._is_installed = True, False
         self._lock = threading.RLock()
 
     def turn(self, on: bool, fallback: bool = True) -> None:
-        before = self.is_on, self._has_fallback
-        self.is_on, self._has_fallback = on and self.install(fallback), fallback
-        if before != (self.is_on, fallback):
+        before = bool(self._is_on), self._has_fallback
+        self._is_on, self._has_fallback = on and self.install(fallback), fallback
+        if before != (self._is_on, fallback):
             jax.clear_caches()  # type: ignore[no-untyped-call]
+
+    def turn_on_by_default(self) -> None:
+        """JAX starts its plug-ins when it first needs a device. Code may have spoken by then."""
+        if self._is_on is None:
+            self._is_on = self.install()
 
     def install(self, fallback: bool = True) -> bool:
         """Whether hlotext can work under this JAX. If not, JAX is left as it was."""
@@ -56,7 +62,7 @@ class Switch:
 
     def _compile(self, request: Request) -> Any:
         name, start = mlir.name_of(request.module), time.perf_counter()
-        is_whole = self.is_on or _MARK in name
+        is_whole = self._is_on or _MARK in name
         parts = [] if is_whole else mlir.functions_named(request.module, _MARK)
         if not is_whole and not parts:
             return request.by_xla(request.module)
@@ -98,16 +104,17 @@ def _with_stubs(request: Request, parts: list[str]) -> Any:
 
 
 def _program(request: Request, module: Any) -> JaxProgram:
-    name, code = mlir.name_of(module), mlir.bytecode(module)
+    name = mlir.name_of(module)
     if folder := os.environ.get("HLOTEXT_DUMP"):
-        evidence.dump(folder, name, code)
+        evidence.dump(folder, name, mlir.bytecode(module))
     if request.platform != "cpu":
         raise Refusal(f"it is for the platform {request.platform}, and not for cpu")
     if len(request.devices) > 1:
         raise Refusal("it spans several devices")
-    program = programs().find(name, code, request.callbacks)
+    program = programs().find(name, mlir.bare_bytecode(module), request.callbacks)
     if is_set("HLOTEXT_CHECK") and program.is_repeatable:
-        program.first_call = evidence.Check(name, code, request.function_by_xla(module))
+        by_xla = request.function_by_xla(module)
+        program.first_call = evidence.Check(name, mlir.bytecode(module), by_xla)
     return program
 
 

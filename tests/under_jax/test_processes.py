@@ -68,6 +68,11 @@ def test_the_variable_may_list_the_cpu_too(installed):
     assert "hlotext compiled 0" not in report
 
 
+def test_code_overrules_the_variable(installed):
+    text = "hlotext.jax.disable(); jnp.ones(2); print(hlotext.jax.report())"
+    assert "compiled 0 of 0" in installed("-c", IMPORTS + text, JAX_PLATFORMS="hlotext").stdout
+
+
 def test_a_jax_that_lacks_a_name_is_left_as_it_was(installed):
     text = """
 import jaxlib._hlo, jax._src.compiler as compiler
