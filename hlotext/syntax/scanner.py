@@ -44,6 +44,7 @@ _OUTSIDE = re.compile(
     |(?P<MODULE>HloModule\b{_GAP}%?(?P<module>{NAME}):?)
     |(?P<TABLES>FileNames\b)
     |(?P<BUFFER>b\({ARRAY}\))
+    |(?P<PARAMETERS>\((?>(?:%?{NAME}:\ {ARRAY}(?:,\ |(?=\))))+)(?<!\ )\))
     |(?P<LABEL>%?{NAME}\s*+:)
     |(?P<HEAD>(?P<entry>ENTRY\b{_GAP})?%?(?P<head>{NAME}))
     |(?P<MARK>->|[,(){{}}]))""",

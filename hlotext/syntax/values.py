@@ -9,6 +9,7 @@ import functools
 import json
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 import lark
@@ -198,12 +199,25 @@ def _per_axis(text: str) -> list[Dims]:
 @functools.cache
 def _parser(for_devices: bool) -> lark.Lark:
     others = [rule for rule in _DESCRIPTIONS if rule not in _DEVICE_RULES]
-    return load_parser(_DEVICE_RULES if for_devices else others, _AllValues(), "basic")
+    return load_parser(_DEVICE_RULES if for_devices else others, _VALUES, "basic")
+
+
+_VALUES = _AllValues()
+_NUMBERS = r"((?:[0-9]{1,20}(?:,[0-9]{1,20})*)?)"
+_PLAIN: dict[str, tuple[re.Pattern[str], Callable[[list[str]], Any]]] = {
+    "sizes": (re.compile(rf"\[{_NUMBERS}\]"), _VALUES.sizes),
+    "layout": (re.compile(rf"\{{{_NUMBERS}\}}"), lambda x: _VALUES.layout([_VALUES.integers(x)])),
+    "dims": (re.compile(rf"\{{{_NUMBERS}\}}"), _VALUES.integers),
+    "integer": (re.compile("([0-9]{1,20})"), _VALUES.integer),
+}
+"""Most distinct texts are bare numbers, and starting Lark on one costs ten times its reading."""
 
 
 @functools.lru_cache(maxsize=DISTINCT_TEXTS)
 def read_value(rule: str, text: str, owner: str) -> Any:
     """`owner` is what an error calls the value."""
+    if rule in _PLAIN and (plain := _PLAIN[rule][0].fullmatch(text)):
+        return _PLAIN[rule][1](plain[1].split(",") if plain[1] else [])
     try:
         value: Any = _parser(rule in _DEVICE_RULES).parse(text, start=rule)
     except lark.UnexpectedInput as error:

@@ -8,6 +8,7 @@ import hlotext
 from hlotext.ir import ops
 from hlotext.ir.literal_text import literal_text
 from hlotext.syntax.tables import GRAMMAR
+from hlotext.syntax.values import read_value
 
 PARSER = lark.Lark(
     GRAMMAR.read_text(), parser="lalr", start=["literal", "metadata", "source_tables"]
@@ -25,6 +26,14 @@ def test_what_is_kept_as_written_fits_its_rule():
     assert {PARSER.parse(text, start=rule).data for rule, text in texts if text} == {
         *("literal", "metadata", "source_tables")
     }
+
+
+@pytest.mark.parametrize(
+    ("rule", "text"),
+    [("sizes", "[]"), ("sizes", "[2,0]"), ("layout", "{1,0}"), ("dims", "{}"), ("integer", "07")],
+)
+def test_bare_numbers_are_read_as_the_rules_read_them(rule, text):
+    assert read_value(rule, text, "it") == read_value(rule, f"/**/{text}", "it")
 
 
 @pytest.mark.parametrize("text", ["{1, +2}", "{1, 0x2}", "{1, 2", "{1; 2}", "{1, infinity}"])
