@@ -13,6 +13,7 @@ import lark.lexer
 from hlotext.ir.errors import HloError, Source, Span
 from hlotext.syntax.scanner import Scanner, Token
 from hlotext.syntax.tables import load_parser
+from hlotext.syntax.values import value_parser
 
 _STARTS = [
     "module",
@@ -117,7 +118,7 @@ class _ScannerAsLexer(lark.lexer.Lexer):
 
 @functools.cache
 def _parser() -> lark.Lark:
-    return load_parser(_STARTS, _Nodes(), _ScannerAsLexer)
+    return load_parser(_STARTS, _Nodes(), _ScannerAsLexer, partner=value_parser)
 
 
 def read_tree(span: Span, rule: str) -> Any:

@@ -70,8 +70,8 @@ _DESCRIPTIONS = {
     "replica_groups": "groups such as {{0,1},{2,3}}, [2,2]<=[4] or mesh['x'=2,'y'=2] {'y'}",
     "sharding": "a sharding such as {replicated} or {devices=[2,1]<=[2]}",
 }
-_DEVICE_RULES = ["replica_groups", "sharding"]
-"""They have tables of their own, which most modules need not load."""
+_DEVICE_RULES = ("replica_groups", "sharding")
+"""Their values keep their spelling."""
 DISTINCT_TEXTS = 1 << 14
 """So many values are remembered: ten times what the largest dumps have."""
 
@@ -197,9 +197,8 @@ def _per_axis(text: str) -> list[Dims]:
 
 
 @functools.cache
-def _parser(for_devices: bool) -> lark.Lark:
-    others = [rule for rule in _DESCRIPTIONS if rule not in _DEVICE_RULES]
-    return load_parser(_DEVICE_RULES if for_devices else others, _VALUES, "basic")
+def value_parser() -> lark.Lark:
+    return load_parser(list(_DESCRIPTIONS), _VALUES, "basic")
 
 
 _VALUES = _AllValues()
@@ -209,8 +208,9 @@ _PLAIN: dict[str, tuple[re.Pattern[str], Callable[[list[str]], Any]]] = {
     "layout": (re.compile(rf"\{{{_NUMBERS}\}}"), lambda x: _VALUES.layout([_VALUES.integers(x)])),
     "dims": (re.compile(rf"\{{{_NUMBERS}\}}"), _VALUES.integers),
     "integer": (re.compile("([0-9]{1,20})"), _VALUES.integer),
+    "word": (re.compile("(k?[A-Z][A-Za-z]*)"), _VALUES.word),
 }
-"""Most distinct texts are bare numbers, and starting Lark on one costs ten times its reading."""
+"""Most distinct texts are bare numbers or words, and Lark takes ten times as long to start."""
 
 
 @functools.lru_cache(maxsize=DISTINCT_TEXTS)
@@ -219,7 +219,7 @@ def read_value(rule: str, text: str, owner: str) -> Any:
     if rule in _PLAIN and (plain := _PLAIN[rule][0].fullmatch(text)):
         return _PLAIN[rule][1](plain[1].split(",") if plain[1] else [])
     try:
-        value: Any = _parser(rule in _DEVICE_RULES).parse(text, start=rule)
+        value: Any = value_parser().parse(text, start=rule)
     except lark.UnexpectedInput as error:
         found = (
             text

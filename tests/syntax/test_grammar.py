@@ -30,7 +30,14 @@ def test_what_is_kept_as_written_fits_its_rule():
 
 @pytest.mark.parametrize(
     ("rule", "text"),
-    [("sizes", "[]"), ("sizes", "[2,0]"), ("layout", "{1,0}"), ("dims", "{}"), ("integer", "07")],
+    [
+        ("sizes", "[]"),
+        ("sizes", "[2,0]"),
+        ("layout", "{1,0}"),
+        ("dims", "{}"),
+        ("integer", "07"),
+        ("word", "LT"),
+    ],
 )
 def test_bare_numbers_are_read_as_the_rules_read_them(rule, text):
     assert read_value(rule, text, "it") == read_value(rule, f"/**/{text}", "it")

@@ -16,6 +16,7 @@ _LARGE = 10
 _TAYLOR_TERMS = 28
 """Around 2, within 1/2, each term is under a quarter of the one before."""
 _EULER = 0.5772156649015329
+"""Euler's constant, which is -digamma(1)."""
 
 
 @means("cpu_lgamma_ffi", "cu_lgamma_ffi", "hip_lgamma_ffi")
