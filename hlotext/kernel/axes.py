@@ -12,6 +12,7 @@ from hlotext.kernel.index import ZERO, Axis, Division, Index, Position
 from hlotext.kernel.program import Nest, volume
 
 _MAX_SPLITS = 8
+"""Each rebuilds the whole nest. A reshape of a tensor of rank 8 needs no more."""
 
 
 def axes_over(

@@ -25,8 +25,9 @@ OP_CYCLES = 0.4
 BYTES_PER_CYCLE = 12
 """What one core streams from its outer caches."""
 DIVISION, ROOT, GATHER, TRANSCENDENTAL = 6, 8, 10, 20
-"""As numbers of simple ops, from their throughput on AVX2. A complex op is several real ones."""
+"""As numbers of simple ops, from their throughput on AVX2."""
 _COMPLEX = 6
+"""The real ops of a complex product."""
 ASSUMED_ROUNDS = 32
 """Of a loop that ends when its data says so. Solvers take from ten rounds to hundreds."""
 

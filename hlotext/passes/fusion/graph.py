@@ -14,7 +14,9 @@ from hlotext.passes.queries import Effects
 Info = TypeVar("Info")
 
 _SEARCH_LIMIT = 300
+"""Groups searched for a cycle before a merge is given up, so that the pass stays linear."""
 _SIBLINGS_TRIED = 3
+"""The latest readers of an array. Earlier ones have mostly merged with those, or cannot."""
 
 
 class Group(Generic[Info]):

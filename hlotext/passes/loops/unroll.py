@@ -9,7 +9,9 @@ from hlotext.passes.queries import CONTROL_FLOW, Effects
 from hlotext.passes.rewriter import Rewriter, RuleSet
 
 MAX_ROUNDS = 8
+"""Enough for the five rounds of threefry. Longer loops gain as much from while-fusion."""
 MAX_INSTRUCTIONS = 1000
+"""In all the rounds: about two full kernels, each a tenth of a second to compile."""
 _GAINS_NOTHING = CONTROL_FLOW | {
     *(ops.Dot, ops.Convolution, ops.Reduce, ops.ReduceWindow, ops.Sort, ops.Scatter),
     *(ops.DynamicUpdateSlice, ops.CustomCall, ops.Fusion),

@@ -45,9 +45,10 @@ _STEPS_PER_FUNCTION = 100
 _STEP_CYCLES = 10
 """For a call and the addresses of its arrays."""
 _COLD_SHARE = 0.002
+"""Unoptimised code compiles four times as fast and runs up to ten times as slowly, so this share of
+a call's cycles costs 2%."""
 _COLD_CYCLES = 150
-"""Unoptimised code compiles four times as fast, and runs up to ten times as slowly. That much of
-it costs 2% of a call, or less than the call's way through Python."""
+"""Ten times this is still less than a call's way through Python."""
 
 
 class Program:

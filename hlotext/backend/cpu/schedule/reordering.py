@@ -19,6 +19,7 @@ _OWNED_ELEMENTS = 8
 _SCALAR_WINDOW = 7
 """Up to here, single elements are quicker than a masked store, which no later load can forward."""
 _COMPARISON_CYCLES = 4
+"""For a step of a merge: a load, a comparison and a select that wait for each other."""
 _LEAST_RADIX_LENGTH = 64
 """A shorter row is merged sooner than the tables of 256 digits are cleared and summed."""
 

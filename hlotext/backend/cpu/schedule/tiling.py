@@ -17,13 +17,15 @@ from hlotext.rounding import ceil_div, round_up
 from hlotext.target import Target
 
 _LINE_BYTES = 64
+"""Of a cache line."""
 _CACHE_SET_BYTES = 1024
 """Rows a multiple of this apart evict each other from the first-level cache."""
 _LINE_ELEMENTS = 16
 """A patch's lines start on a vector, and an odd number of cache lines apart."""
 _PLAIN_DEPTH = 4096
+"""A sum up to this long may have one accumulator, as in any BLAS."""
 _PRECISE_DEPTH = 1024
-"""A sum that is longer than the former is taken in parts of the latter, for its rounding error."""
+"""The parts of a longer one. Like f32 values then sum to 1e-5, and adding the parts is free."""
 
 
 @dataclass(frozen=True)
