@@ -30,6 +30,7 @@ from hlotext.runtime.capsules import new_capsule
 
 TARGET = "hlotext"
 _VERSION = (0, 3)
+"""That of jaxlib 0.10.2. Later ones accept it."""
 _METADATA_EXTENSION, _TOKEN = 1, 17
 _INTERNAL_ERROR = 13
 """The code that XLA gives to the failure of a callback."""

@@ -36,7 +36,7 @@ def bytecode(module: Any) -> bytes:
 
 def bare_bytecode(module: Any) -> bytes:
     """Without source lines, so that it is the same from any caller and after any edit."""
-    bare = module.operation.clone()
+    bare = module.operation.clone(False)  # By default it would join whatever JAX is lowering.
     _run_pass("strip-debuginfo", bare)
     return bytecode(bare)
 

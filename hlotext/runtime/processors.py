@@ -11,6 +11,7 @@ from hlotext.rounding import ceil_div
 from hlotext.runtime.control_groups import group_folders, system_text
 
 MAX_THREADS = 256
+"""The pool's memory is static, with a slot for each. Few machines have more cores."""
 
 
 def usable_threads(root: Path = Path("/")) -> int:

@@ -104,6 +104,19 @@ def test_donation_beside_a_token(capsys):
     assert capsys.readouterr().out == "adding\n"
 
 
+def test_a_compile_while_jax_lowers_another_program():
+    from jax.interpreters import mlir
+
+    def scaled(x):
+        with jax.ensure_compile_time_eval():
+            return float(jnp.sum(X * X)) * x
+
+    primitive = jax.extend.core.Primitive("scaled")
+    primitive.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(primitive, mlir.lower_fun(scaled, multiple_results=False))
+    assert jax.jit(lambda x: primitive.bind(x) + 1)(1.0) == pytest.approx(np.sum(X * X) + 1)
+
+
 def test_large_constants_and_results():
     table = np.arange(1 << 21, dtype=np.float32)
     np.testing.assert_array_equal(jax.jit(lambda x: x + table)(1.0), table + 1)

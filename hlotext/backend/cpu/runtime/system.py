@@ -13,6 +13,7 @@ _MONOTONIC_CLOCK = {"linux": 1, "macos": 6}
 _ERRNO_FUNCTION = {"linux": "__errno_location", "macos": "__error"}
 _CODE_SECTION = {"linux": ".text.bytes", "macos": "__TEXT,__bytes,regular,pure_instructions"}
 _HUGE_PAGE = 2 << 20
+"""On x86-64, and on AArch64 with pages of 4 KiB."""
 _MADV_HUGEPAGE = 14
 
 
