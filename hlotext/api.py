@@ -102,6 +102,7 @@ def build(
     name: str | None = None,
     threads: int = 1,
     frozen: Mapping[str, Any] | None = None,
+    strict: bool = False,
 ) -> list[Path]:
     """Write the build, and beside an object or a library its C header. Gives the files."""
     _check_module(module)
@@ -120,7 +121,7 @@ def build(
         raise HloError("an ahead-of-time build needs parameters and results of static sizes")
 
     def program_for(processor: Target) -> Program:
-        processor = dataclasses.replace(processor, threads=threads)
+        processor = dataclasses.replace(processor, threads=threads, strict=strict)
         program: Program = generate(module, CpuBackend(), processor, options).program
         return program
 

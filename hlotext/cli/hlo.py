@@ -257,6 +257,7 @@ def _aot_flags(parser: Parser) -> None:
     flag = parser.add_argument
     parser.add_file()
     flag("-o", "--output", required=True, metavar="OUT")
+    parser.add_strict()
     flag(
         "--emit",
         choices=("object", "shared", "executable"),
@@ -289,7 +290,8 @@ def _aot(flags: argparse.Namespace) -> int:
     for path in flags.freeze:
         for number, source, array in match_names(hlotext.load_arrays(path), parameters, path):
             frozen[parameters[number][0]] = converted(source, array, *parameters[number], tell)
-    options = {key: getattr(flags, key) for key in ("emit", "target", "cpu", "name", "threads")}
+    keys = ("emit", "target", "cpu", "name", "threads", "strict")
+    options = {key: getattr(flags, key) for key in keys}
     with progress("building"):
         written = hlotext.build(module, flags.output, frozen=frozen, **options)
     tell(f"wrote {' and '.join(map(str, written))}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import re
 import shlex
@@ -15,7 +16,7 @@ from hlotext import readers
 from hlotext.analysis.sources import Sources, find_instruction
 from hlotext.api import parse
 from hlotext.atomic import write_text
-from hlotext.compiler import stage_text
+from hlotext.compiler import optimize, stage_text
 from hlotext.console import progress, report_error
 from hlotext.data.display import format_table, show_array
 from hlotext.data.inputs import converted, parameter_number, read_inputs
@@ -293,9 +294,9 @@ def _passes(workspace: Workspace, *names: str) -> Reply | str:
         texts.append(print_module(module, brief=True))
         lines.extend([f"== {name}", *changed_lines(texts.pop(0), texts[0])])
 
-    chosen = None if names == ("all",) else ",".join(names)
-    module = hlotext.optimize(
-        workspace.module, chosen, device=workspace.state.device, on_change=on_change
+    chosen = None if names == ("all",) else " ".join(names).replace(",", " ").split()
+    module = optimize(
+        workspace.module, chosen, workspace.state.device, workspace.options, on_change
     )
     if lines:
         workspace.change(workspace.state._replace(module=module))
@@ -307,9 +308,8 @@ def _fuse(workspace: Workspace) -> Reply:
     """Simplify and fuse the module, and show kernels and bytes moved before and after."""
     before = hlotext.cost(workspace.module)
     # Folding would leave nothing to fuse in a module that was typed from constants.
-    module = hlotext.optimize(
-        workspace.module, device=workspace.state.device, disable_passes=["constant-folding"]
-    )
+    options = dataclasses.replace(workspace.options, disable_passes=("constant-folding",))
+    module = optimize(workspace.module, None, workspace.state.device, options)
     after = hlotext.cost(module)
     workspace.change(workspace.state._replace(module=module))
     traffic = " -> ".join(format_bytes(found["bytes"]) for found in (before, after))

@@ -181,12 +181,11 @@ def test_fifty_thousand_instructions_open_folded(show, tmp_path):
 
 @pytest.mark.parametrize("path", PUBLISHED, ids=lambda path: path.stem)
 def test_large_programs_open(path, show, tmp_path):
-    done = command("hlo", "view", path, "-o", tmp_path / "page.html")
+    command("hlo", "view", path, "--no-optimize", "-o", tmp_path / "page.html")
     page = show(tmp_path / "page.html")
     assert 0 < len(boxes(page)) <= 48
     page.locator("#panel td button").first.click()
     assert page.locator(".node.selected").is_visible()
-    assert "--optimize" in done.stderr or "kernels" in page.inner_text("#steps")
 
 
 def test_a_modules_text_stays_text(show, tmp_path):

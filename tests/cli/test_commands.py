@@ -7,7 +7,7 @@ import pickle
 import ml_dtypes
 import numpy as np
 import pytest
-from support import EXAMPLES, ROOT, command
+from support import EXAMPLES, ROOT, command, needs
 
 import hlotext
 
@@ -175,6 +175,25 @@ def test_hloopt():
     assert "ret" in command("hloopt", ADD, "--stage=asm").stdout
     both = command("hloopt", "-", "--split-input-file", stdin=f"{TEXT}// -----\n{TEXT}").stdout
     assert both.count("HloModule add") == 2
+
+
+@needs("cc")
+def test_strict_rounds_the_product_in_every_command(tmp_path):
+    """x * x - c is 0 once the square is rounded, and 2^-24 where it is not."""
+    text = "add(multiply(f32[1] x, f32[1] x), f32[1] constant({-1.00048828125}))"
+    (tmp_path / "m.hlo").write_text(text)
+    np.save(tmp_path / "x.npy", np.float32([1 + 2**-12]))
+
+    def output(line, stdin=None):
+        return command(*line.split(), cwd=tmp_path, stdin=stdin).stdout
+
+    assert "fma(" in output("hloopt m.hlo --stage=kernel --cpu=x86-64-v3")
+    assert "fma(" not in output("hloopt m.hlo --stage=schedule --cpu=x86-64-v3 --strict")
+    assert "{0}" in output("hlorun m.hlo --input=x.npy --strict")
+    assert "{0}" in output("hlo m.hlo --strict", ":inputs x.npy\n:run")
+    output("hlo aot m.hlo -o m --cpu=native --strict")
+    output("./m x.npy -o results")
+    assert np.load(tmp_path / "results/out0.npy") == 0
 
 
 def test_a_start_imports_nothing_it_does_not_need():

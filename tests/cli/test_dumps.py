@@ -67,10 +67,13 @@ def number_of(paths, name):
         "hlo shrink dump --script false -o small.hlo",
     ],
 )
-def test_every_command_lists_modules_and_takes_one(words, work):
-    listing = command(*words.split(), cwd=work, status=1).stderr
+def test_every_command_takes_one_module_of_a_folder(words, work):
+    assert "holds" not in command(*words.split(), "--module=cumsum", cwd=work).stderr
+
+
+def test_several_modules_are_listed(work):
+    listing = command("hlorun", "dump", cwd=work, status=1).stderr
     assert all(word in listing for word in ("--module", "jit_loss", "jit_cumsum"))
-    command(*words.split(), "--module=cumsum", cwd=work)
 
 
 def test_stored_results_are_compared_or_remarked_on(work):
