@@ -22,9 +22,11 @@ _TOLERANCES = {dtypes.F64: 1e-9, dtypes.F32: 2e-4, dtypes.F16: 1e-2, dtypes.BF16
 _NARROW_TOLERANCE = 0.26
 """One step of a float with two bits of mantissa."""
 _TF32_TOLERANCE = 5e-3
+"""About ten roundings to its 10 bits of mantissa."""
 _TF32_COARSENESS = 1 << 13
 """TF32 has 13 bits of mantissa less than f32."""
 _NUDGED_RUNS = 2
+"""With the reference they make three samples, and each takes a run of the interpreter."""
 _NOISE_MARGIN = 8
 """Of three samples of normal noise, the largest is under an eighth of a fourth in 1 case of 600."""
 _SUM_ORDER_MARGIN = 16

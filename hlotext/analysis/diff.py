@@ -15,7 +15,9 @@ from hlotext.ir.printer import Printer, header_attributes
 _LOOK_AHEAD = 3
 """How many inserted instructions in a row the matching steps over."""
 _DEPTH = 4
+"""How many levels of operands a likeness compares. Each may triple the work."""
 _LONGEST_LINE = 240
+"""Two lines of a wide terminal."""
 _MOST_DIFFED_LINES = 20_000
 """difflib is quadratic."""
 _HEADER_KEYS = ("replica_count", "num_partitions", "input_output_alias")

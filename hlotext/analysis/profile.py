@@ -31,8 +31,7 @@ Key = TypeVar("Key")
 Step = tuple[str, Instruction | None, int]
 """A name, and an instruction or else the bytes of a copy."""
 
-_MOST_KERNELS = 15
-_MOST_GROUPS = 8
+_MOST_KERNELS, _MOST_GROUPS = 15, 8
 """With these, the three tables fit one screen."""
 _LONGEST_TEXT = 70
 """What is left of a line of 100 columns."""

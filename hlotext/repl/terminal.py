@@ -33,6 +33,7 @@ from hlotext.repl.workspace import Workspace
 from hlotext.syntax.scanner import NAME
 
 _MOST_HIGHLIGHTED = 200_000
+"""Characters. Colouring more would hold the prompt up for seconds."""
 _LEXERS = {"diff": "diff", "llvm": "llvm", "asm": "gas", "cuda": "cuda"}
 _STYLE = {
     **{"pygments.keyword": "ansiblue", "pygments.keyword.type": "ansicyan", "prompt": "bold"},
