@@ -1,4 +1,4 @@
-"""Gives every temporary a place: in the arena, or in a result's memory before that is written."""
+"""Places every temporary: in the arena, or in a result's memory before that is written."""
 
 from __future__ import annotations
 
@@ -8,15 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlotext.plan.steps import Place, Space, Storage, Stored
+from hlotext.plan.steps import NEVER, Place, Space, Storage, Stored
 from hlotext.rounding import round_up
 
 _LEAST_TEMPORARY_BYTES = 4096
 """Less than this is not worth searching the results for."""
 _LEAST_RESULT_BYTES = 128 << 10
 """A smaller result may not start on a cache line."""
-_END = 1 << 62
-"""Later than any step."""
 
 
 class _Life(NamedTuple):
@@ -42,8 +40,8 @@ def allocate(arrays: Sequence[Stored], alignment: int) -> int:
     temporaries = [life for life in lives if life.storage.place is None]
     line, starts, total = _Line(2 * len(results) + len(temporaries), alignment), [0], 0
     for _, life in results:
-        line.take(starts[-1], life.nbytes, life.first, _END)
-        line.take(starts[-1] + life.nbytes, 1, -_END, _END)  # So that no gap spans two results.
+        line.take(starts[-1], life.nbytes, life.first, NEVER)
+        line.take(starts[-1] + life.nbytes, 1, -NEVER, NEVER)  # So that no gap spans two results.
         starts.append(round_up(starts[-1] + life.nbytes + 1, alignment))
     regions = [*(place for place, _ in results), Place(Space.ARENA)]
     for life in sorted(temporaries, key=lambda life: -life.nbytes):

@@ -19,6 +19,7 @@ from hlotext.passes.fusion.roles import inner_constants
 from hlotext.passes.loops import state as loop_state
 from hlotext.passes.order import running_order
 from hlotext.plan.steps import (
+    NEVER,
     Branch,
     Copy,
     HostCall,
@@ -34,6 +35,11 @@ from hlotext.plan.steps import (
 )
 from hlotext.runtime.executable import nest
 from hlotext.runtime.memory import aligned_block
+
+_LINE_BYTES = 64
+"""A cache line, and the widest vector."""
+_LEAST_ALIGNED_BYTES = 1024
+"""A smaller constant stays in the first-level cache, where a load across lines costs little."""
 
 Tree = Any
 """A Stored, a tuple of trees, or None for a token."""
@@ -85,7 +91,7 @@ class PlanBuilder:
                 _join(arguments[taken[number]], final)
             else:
                 final.storage.place = Place(Space.RESULT, number)
-            final.end = 1 << 62
+            final.end = NEVER
         return self._plan
 
     def _new(self, name: str, nbytes: int, place: Place | None = None) -> Stored:
@@ -273,7 +279,9 @@ class PlanBuilder:
 
 def _aligned(array: Array) -> Array:
     """In row-major order, and if it is large on a cache line, so that no vector load spans two."""
-    if array.nbytes < 1024 or (array.flags.c_contiguous and array.ctypes.data % 64 == 0):
+    if array.nbytes < _LEAST_ALIGNED_BYTES or (
+        array.flags.c_contiguous and not array.ctypes.data % _LINE_BYTES
+    ):
         return np.asarray(array, order="C")
     block, offset = aligned_block(array.nbytes)
     copy = np.ndarray(array.shape, array.dtype, block, offset)

@@ -11,6 +11,9 @@ from hlotext.ir.attributes import Array
 from hlotext.ir.module import Instruction
 from hlotext.ir.shapes import Shape, data_leaves
 
+NEVER = 1 << 62
+"""A time later than any step."""
+
 
 class Space(enum.Enum):
     ARGUMENT = "argument"

@@ -40,14 +40,21 @@ def attention(heads, queries, keys, depth=8, dtype="f32", mask="", weights="w", 
         peak = R reduce(s, lowest), dimensions={{2}}, to_apply=greater
         is_finite = pred[{heads},{queries}] is-finite(peak)
         safe = R select(is_finite, peak, R broadcast(zero))
-        shifts = S broadcast({"safe" if root else "peak"}), dimensions={{0,1}}
+        safes = S broadcast(safe), dimensions={{0,1}}
+        shifts = S broadcast(peak), dimensions={{0,1}}
         e = S exponential(subtract(s, shifts))
         total = R reduce(e, zero), dimensions={{2}}, to_apply=plus
         totals = S broadcast(total), dimensions={{0,1}}
         w = S divide(e, totals)
         dropped = S select(is_on, w, zeros)
         weighted = S multiply(w, biases)
-        ROOT {root or result}"""
+        logs = S broadcast(log(total)), dimensions={{0,1}}
+        from_logs = S exponential(subtract(subtract(s, shifts), logs))
+        safely = S exponential(subtract(s, safes))
+        safe_total = R reduce(safely, zero), dimensions={{2}}, to_apply=plus
+        logsumexp = R add(log(safe_total), safe)
+        {result}
+        ROOT {root or "same = copy(y)"}"""
     reducers = "".join(
         f"{name} {{ a = T[] parameter(0)  b = T[] parameter(1)  ROOT c = T[] {op}(a, b) }}\n"
         for name, op in (("greater", "maximum"), ("plus", "add"))
@@ -89,17 +96,19 @@ def assert_as_written(module, cases, tolerance=1e-4):
             np.testing.assert_allclose(wide(got), wide(wanted), tolerance, tolerance)
 
 
-LOGSUMEXP = "y = R add(log(total), safe)"
+LOGSUMEXP = "same = copy(logsumexp)"
 CASES = {
     "plain": attention(2, 3, 150),
     "in rows": attention(1, 129, 2050, depth=2),
     "causal": attention(2, 9, 150, mask="select(is_earlier, products, hidden)"),
-    "a row hidden": attention(1, 15, 15, mask="select(is_later, products, hidden)"),
+    "hidden": attention(2, 15, 40, mask="select(is_later, products, hidden)"),
     "dropout": attention(2, 5, 70, weights="dropped"),
     "weighted": attention(2, 5, 70, weights="weighted"),
     "not normalised": attention(2, 5, 70, weights="e"),
     "one query": attention(4, 1, 99),
     "logsumexp": attention(2, 5, 70, root=LOGSUMEXP),
+    "with its logsumexp": attention(2, 5, 70, root="both = tuple(y, logsumexp)"),
+    "from logarithms": attention(2, 5, 70, weights="from_logs"),
     "f64": attention(2, 5, 70, dtype="f64"),
     "bf16": attention(2, 5, 70, dtype="bf16"),
     "f16": attention(2, 5, 70, dtype="f16"),
@@ -167,7 +176,7 @@ def test_axes_in_any_order():
 
 @pytest.mark.parametrize("kept", ["s", "e", "w"])
 def test_scores_that_are_needed_whole_are_not_streamed(kept):
-    assert not is_streamed(attention(2, 5, 70, root=f"y = tuple({kept}, total)"))
+    assert not is_streamed(attention(2, 5, 70, root=f"both = tuple({kept}, total)"))
 
 
 def test_strict_rounds_as_written():

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from hlotext.ir import dtypes
 from hlotext.ir.module import Computation, Instruction, Module
-from hlotext.passes.fusion.row_locality import is_row_product
+from hlotext.passes.fusion.row_locality import MIN_PRODUCT_ROWS, is_row_product
 from hlotext.passes.queries import Effects, control_computations
 from hlotext.passes.streaming.online import OnlineSoftmax
 from hlotext.passes.streaming.softmax import NoMatch, Softmax, is_peak, size_of
@@ -15,7 +15,7 @@ from hlotext.rounding import ceil_div
 from hlotext.target import Target
 
 _KEYS_IN_ROWS = 256
-"""With heads of 64 to 128, a block's keys and values take a quarter to a half of the L2 cache."""
+"""With heads of 64, a block's keys and values then take a quarter of the second-level cache."""
 _LEAST_QUERIES = 64
 """For each thread and each matrix. Fewer would not pay for packing the keys and the values."""
 _MOST_KEYS = 8192
@@ -34,8 +34,9 @@ def stream_softmax(module: Module, target: Target) -> bool:
                 softmax = Softmax(peak, computation)
             except NoMatch:
                 continue
-            if not _rows_will_do(softmax, target) and _move_inputs_first(softmax, computation):
-                OnlineSoftmax(softmax, _block_size(softmax, target)).rewrite(computation)
+            size = None if _rows_will_do(softmax, target) else _block_size(softmax, target)
+            if size and _move_inputs_first(softmax, computation):
+                OnlineSoftmax(softmax, size).rewrite(computation)
                 changed = True
     return changed
 
@@ -58,17 +59,23 @@ def _rows_will_do(softmax: Softmax, target: Target) -> bool:
     )
 
 
-def _block_size(softmax: Softmax, target: Target) -> int:
+def _block_size(softmax: Softmax, target: Target) -> int | None:
     """Small with many queries, where each thread runs the whole loop for a few rows at a time.
 
     Otherwise each step of the loop is a kernel for all rows, whose scores should stay in a cache.
+    None if that would be all the scores.
     """
     rows, keys = size_of(softmax.rows), softmax.key.size
     queries, step = rows // size_of(softmax.batch), target.micro_tile_width(dtypes.F32)
     if queries >= _LEAST_QUERIES and rows >= _LEAST_QUERIES * target.threads:
-        most = _KEYS_IN_ROWS
+        operands = [x.keys for x in softmax.products.values()] + [x.values for x in softmax.sums]
+        matrix = max(x.instruction.array.size for x in operands if x) // size_of(softmax.batch)
+        fitting = target.l2_bytes // 2 * keys // (max(matrix, 1) * _SCORE_BYTES)
+        most = min(max(fitting // step, 1) * step, _KEYS_IN_ROWS)
     else:
         most = min(max(target.l3_bytes // 4 // (rows * _SCORE_BYTES), step), _MOST_KEYS)
+        if most >= keys and queries < MIN_PRODUCT_ROWS:
+            return None
     even = ceil_div(keys, ceil_div(keys, most))
     return min(ceil_div(even, step) * step, keys)
 

@@ -7,6 +7,8 @@ long as they are finite. One that is not is computed again, as written.
 
 from __future__ import annotations
 
+from functools import reduce
+
 import ml_dtypes
 
 from hlotext.ir import dtypes, ops
@@ -68,10 +70,10 @@ class OnlineSoftmax:
         return self._like(b, b.convert(self._peak, peak.dtype), softmax.peak)
 
     def _set_weights(self, loop: KeyLoop, differences: Instruction) -> None:
-        exponential = self._softmax.exponential
-        loop.origin = exponential.instruction
+        loop.origin = self._softmax.sources[0].exponential.instruction
         e = loop.counted_once(loop.add(ops.Exponential(), differences))
-        loop.known[exponential] = loop.convert(e, exponential.instruction.dtype)
+        for exponential, *_ in self._softmax.sources:
+            loop.known[exponential] = loop.convert(e, exponential.instruction.dtype)
         for scaled, before in self._softmax.unscaled.items():
             loop.known[scaled] = loop.block(before)
 
@@ -87,9 +89,9 @@ class OnlineSoftmax:
             x = b.convert(self._current(value.instruction), self._wide)
             return arranged(b, x, value.labels, self._rows)
 
-        shifts = self._shift(b, self._peak), of_rows(self._softmax.shift)
-        factor = b.add(ops.Exponential(), b.minus(*shifts))
-        for op, by in total.scales:
+        shifts = map(of_rows, total.source.shifts)
+        factor = b.add(ops.Exponential(), reduce(b.minus, shifts, self._shift(b, self._peak)))
+        for op, by in total.source.scales:
             factor = b.add(op, factor, of_rows(by))
         x = self._totals[total]
         x = b.convert(b.multiply(x, _along_rows(b, factor, x)), total.result.instruction.dtype)
@@ -123,8 +125,9 @@ def _along_rows(b: Emitter, x: Instruction, like: Instruction) -> Instruction:
 
 def _is_always_as_written(softmax: Softmax, total: Sum) -> bool:
     """The plain sum of exp(s - peak) is NaN both ways if the peak is not finite."""
-    is_plain = total.values is None and _is_view_of(total.weights, softmax.exponential)
-    return is_plain and _is_view_of(softmax.shift, softmax.peak)
+    exponential, shifts, _ = total.source
+    is_plain = total.values is None and _is_view_of(total.weights, exponential)
+    return is_plain and len(shifts) == 1 and _is_view_of(shifts[0], softmax.peak)
 
 
 def _is_view_of(value: Value, source: Value) -> bool:

@@ -1,7 +1,7 @@
 """Finds sums that a softmax weighs: attention, logsumexp, mixtures.
 
     peak = max(s) over the keys          s is made by elementwise ops and matrix products
-    e = exp(s - shift)                   shift has one value a row, and comes from peak
+    e = exp(s - shift)                   shift has one value a row, and needs the peak
     sum(w) or dot(w, values)             w is linear in e
 
 Nothing here depends on how such a sum is then computed.
@@ -33,6 +33,8 @@ _FLOATS = (dtypes.F16, dtypes.BF16, dtypes.F32, dtypes.F64)
 """In a narrower type a weight that is not yet divided by the sum would round quite differently."""
 _MAX_PARTS = 200
 """JAX's attention with every kind of mask has about 60. They are visited by recursion."""
+_MAX_SHIFTS = 2
+"""exp(log_softmax(s)) has the peak, and the logarithm of the sum."""
 _FEW_ROWS = 16
 """An array of no more rows, such as a mask of padding, is best computed once, ahead of the rest."""
 
@@ -56,13 +58,21 @@ class Scale(NamedTuple):
     by: Value
 
 
+class Source(NamedTuple):
+    """Where weights come from."""
+
+    exponential: Value
+    shifts: tuple[Value, ...]
+    """What was subtracted from the scores, in order."""
+    scales: tuple[Scale, ...] = ()
+
+
 class Sum(NamedTuple):
     result: Value
     weights: Value
     values: Value | None
     """The other operand of a dot; None for a reduce."""
-    scales: tuple[Scale, ...]
-    """Those that the weights have been multiplied or divided by."""
+    source: Source
 
 
 def is_peak(i: Instruction) -> bool:
@@ -86,11 +96,14 @@ class Softmax:
         self.later = _dependents(peak, computation)
         """The peak, and all that needs it."""
         self._users, self._root = computation.users(), computation.root
-        self.exponential, self.shift = self._find_exponential()
+        self.sources = list(self._find_sources(_without_views(self.scores), ()))
+        if not self.sources:
+            raise NoMatch
         self.sums: list[Sum] = []
         self.unscaled: dict[Value, Value] = {}
         """For weights that are scaled, the weights before that."""
-        self._follow(self.exponential, (), 0)
+        for source in self.sources:
+            self._follow(source.exponential, source, 0)
         self.parts: dict[Value, list[Value]] = {}
         """What is computed for a block of keys as it is for all, with its operands."""
         self.products: dict[Value, Product] = {}
@@ -110,17 +123,15 @@ class Softmax:
         batch = self.batch
         return batch + tuple(label for label in self.peak.labels if label not in batch)
 
-    def _find_exponential(self) -> tuple[Value, Value]:
-        scores = self.scores
-        while is_view(scores.instruction) and (operands := operands_of(scores)):
-            scores = operands[0]
-        for x, difference in self._readers(scores):
-            if isinstance(difference.op, ops.Subtract) and difference.operands[1] in self.later:
-                shift = self._row_value(Value(difference.operands[1], x.axes))
-                for y, user in self._readers(Value(difference, x.axes)):
-                    if isinstance(user.op, ops.Exponential):
-                        return Value(user, y.axes), shift
-        raise NoMatch
+    def _find_sources(self, value: Value, shifts: tuple[Value, ...]) -> Iterator[Source]:
+        for x, user in self._readers(value):
+            if isinstance(user.op, ops.Exponential) and shifts:
+                yield Source(Value(user, x.axes), shifts)
+            elif isinstance(user.op, ops.Subtract) and len(shifts) < _MAX_SHIFTS:
+                first, second = user.operands
+                if first is x.instruction and second in self.later:
+                    shift = self._row_value(Value(second, x.axes))
+                    yield from self._find_sources(Value(user, x.axes), (*shifts, shift))
 
     def _readers(self, value: Value) -> Iterator[tuple[Value, Instruction]]:
         """The users of the value and of its views, each with the one that it reads."""
@@ -141,7 +152,7 @@ class Softmax:
             value = operands[0]
         return value
 
-    def _follow(self, weights: Value, scales: tuple[Scale, ...], depth: int) -> None:
+    def _follow(self, weights: Value, source: Source, depth: int) -> None:
         x = weights.instruction
         if x.dtype not in _FLOATS or not self._users[x] or depth > _MAX_PARTS:
             raise NoMatch
@@ -149,9 +160,9 @@ class Softmax:
             if user.operands.count(x) > 1:
                 raise NoMatch
             if isinstance(user.op, ops.Reduce):
-                self.sums.append(self._reduction(user, user.op, weights, scales))
+                self.sums.append(self._reduction(user, user.op, weights, source))
             elif isinstance(user.op, ops.Dot):
-                self.sums.append(self._weighted(user, user.op, weights, scales))
+                self.sums.append(self._weighted(user, user.op, weights, source))
             elif (following := as_user_of(weights, user)) and _is_linear(user, x):
                 late = [y for y in user.operands if y is not x and y in self.later]
                 if late and isinstance(user.op, ops.Select):
@@ -159,22 +170,20 @@ class Softmax:
                 new = [Scale(user.op, self._row_value(Value(y, weights.axes))) for y in late]
                 if new:
                     self.unscaled[following] = weights
-                self._follow(following, (*scales, *new), depth + 1)
+                self._follow(following, source._replace(scales=(*source.scales, *new)), depth + 1)
             else:
                 raise NoMatch
 
     def _reduction(
-        self, reduce: Instruction, op: ops.Reduce, weights: Value, scales: tuple[Scale, ...]
+        self, reduce: Instruction, op: ops.Reduce, weights: Value, source: Source
     ) -> Sum:
         is_sum = isinstance(simple_reducer(op.to_apply), ops.Add)
         summed = joined([weights.axes[axis] for axis in op.dimensions])
         if not is_sum or summed != (self.key,) or uniform_value(reduce.operands[1]) != 0:
             raise NoMatch
-        return Sum(Value(reduce, _without(weights.axes, op.dimensions)), weights, None, scales)
+        return Sum(Value(reduce, _without(weights.axes, op.dimensions)), weights, None, source)
 
-    def _weighted(
-        self, dot: Instruction, op: ops.Dot, weights: Value, scales: tuple[Scale, ...]
-    ) -> Sum:
+    def _weighted(self, dot: Instruction, op: ops.Dot, weights: Value, source: Source) -> Sum:
         side = dot.operands.index(weights.instruction)
         sides = [
             (op.lhs_batch_dims, op.lhs_contracting_dims),
@@ -190,7 +199,7 @@ class Softmax:
             axes[theirs] = weights.axes[own]
         free = [_without(weights.axes, batch + summed), _without(axes, paired)]
         result = (*(weights.axes[axis] for axis in batch), *free[side], *free[1 - side])
-        return Sum(Value(dot, result), weights, Value(other, tuple(axes)), scales)
+        return Sum(Value(dot, result), weights, Value(other, tuple(axes)), source)
 
     def _collect(self, value: Value) -> None:
         if value in self.parts or value in self.products or self.key not in value.labels:
@@ -231,7 +240,7 @@ class Softmax:
     def _check_nothing_escapes(self) -> None:
         """Scores that exist whole for another user would only be computed twice."""
         inside = {x.instruction for x in (*self.parts, self.peak, *(y.result for y in self.sums))}
-        waiting = [x.instruction for x in (*self.products, self.exponential)]
+        waiting = [x.instruction for x in (*self.products, *(y.exponential for y in self.sources))]
         seen, ends = set(waiting), {x.result.instruction for x in self.sums}
         for i in waiting:
             if i is self._root or not inside.issuperset(self._users[i]):
@@ -239,6 +248,12 @@ class Softmax:
             new = set(self._users[i]) - seen - ends - {self.peak.instruction}
             seen |= new
             waiting += new
+
+
+def _without_views(value: Value) -> Value:
+    while is_view(value.instruction) and (operands := operands_of(value)):
+        value = operands[0]
+    return value
 
 
 def _is_linear(user: Instruction, x: Instruction) -> bool:
