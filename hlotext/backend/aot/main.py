@@ -15,7 +15,9 @@ from hlotext.runtime.executable import Signature
 
 _MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 1 << 16
+"""All that version 1 of the .npy format can state."""
 _LONGEST_PATH = 4096
+"""Linux's PATH_MAX."""
 
 
 def _descriptor(shape: Shape) -> str:
