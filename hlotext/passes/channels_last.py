@@ -33,8 +33,9 @@ T = TypeVar("T")
 
 
 _TRANSPOSED = 2
+"""The cost of an element, in copies into a patch: it goes into a tile, and out again."""
 _GATHERED = 8
-"""What it costs to move an element in these ways, in elements copied into a patch."""
+"""The same for a weight whose taps come after its features, which is packed a lane at a time."""
 
 
 def put_features_last(module: Module, target: Target) -> bool:

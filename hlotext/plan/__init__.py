@@ -13,8 +13,9 @@ from hlotext.plan.coalescing import coalesce
 from hlotext.plan.steps import Copy, Loop, Plan, Routines, Step, all_steps
 
 _LARGE_COPY = 4096
+"""Bytes. A smaller copy costs no more than the call of a kernel."""
 _LEAST_ROUNDS = 4
-"""Below these, the copies cost less than compiling a loop's body twice."""
+"""With fewer, the copies cost less than compiling a loop's body twice."""
 
 
 def make_plan(module: Module, routines: Routines, donated: Sequence[Alias] = ()) -> Plan:
