@@ -9,7 +9,9 @@ from hlotext.ir.literal_text import element_texts, literal_text
 from hlotext.runtime.arguments import describe
 
 _MOST_SHOWN = 64
+"""Elements: a few lines on a screen. A larger array gets a summary."""
 _LINE = 88
+"""Characters. With its name before it, that fills a terminal's line."""
 
 
 def show_array(array: Array) -> str:

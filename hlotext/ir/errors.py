@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 _EXCERPT_WIDTH = 120
+"""A wide terminal. A line of a dump can have megabytes."""
 
 
 @dataclass(frozen=True, eq=False)
