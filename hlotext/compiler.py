@@ -94,7 +94,10 @@ class Compilation:
         return {instruction: texts[kernel] for instruction, kernel in self.kernels.items()}
 
     def _texts_of(self, kernel: Kernel) -> dict[str, str]:
-        return {"kernel": str(kernel), "schedule": str(self.schedules[kernel])}
+        return {
+            "kernel": str(kernel),
+            "schedule": self.generator.describe(kernel, self.schedules[kernel]),
+        }
 
 
 def prepare(module: Module) -> Module:

@@ -92,6 +92,10 @@ GPU_CASES = {
     "loop of scalars": loop(("s32[]", "s32[]"), "u = add(multiply(s, w), i)"),
     "loop in one block": recurrence(3, 20, 21),
     "loop with branches": loop(("f32[300]", "f32[]"), branch("f32[300]")),
+    "loop of convolutions in one block": loop(
+        ("f32[1,5,5,16]", "f32[3,3,16,16]"),
+        f"c = convolution(s, w), dim_labels={NHWC}, {PADDED} u = sign(c)",
+    ),
     "loop over the card": recurrence(1, 300, 11),
     "loop of products": recurrence(40, 96),
     "loop with large branches": loop(("f32[3000]", "f32[]"), branch("f32[3000]")),

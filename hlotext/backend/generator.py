@@ -49,6 +49,9 @@ class Generator(abc.ABC, Generic[S, P]):
     @abc.abstractmethod
     def schedule(self, kernel: Kernel, target: Target) -> S: ...
 
+    def describe(self, kernel: Kernel, schedule: S) -> str:
+        return str(schedule)
+
     @abc.abstractmethod
     def emit(
         self,

@@ -46,6 +46,9 @@ class GpuBackend(Generator[Schedule, Program]):
     def schedule(self, kernel: Kernel, target: Target) -> Schedule:
         return schedule_kernel(kernel, target)
 
+    def describe(self, kernel: Kernel, schedule: Schedule) -> str:
+        return f"kernel {kernel.name}: {schedule}\n"
+
     def emit(
         self,
         kernels: Mapping[Instruction, Kernel],

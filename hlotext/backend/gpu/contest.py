@@ -63,7 +63,7 @@ def settle_contests(module: Module, target: Target, device: Device, generate: Ge
             loses = other.program.calls_libraries and _loses(root, own, other, device)
             winners[key] = other.fused if loses else None
         winner = winners[key]
-        return winner and b.inline(winner.clone().entry, root.operands)
+        return b.inline(winner.clone().entry, root.operands) if winner else None
 
     if rules.rewrite(control_computations(module)):
         name_uniquely(module)
@@ -137,7 +137,7 @@ def _tamed(x: Array) -> Array:
     """Scaled as a layer's weights are, so that a chain of products stays in range."""
     if x.dtype.kind in "biu" or x.ndim < 2:
         return x
-    return (x / np.sqrt(x.shape[-1])).astype(x.dtype)
+    return np.asarray(x / np.sqrt(x.shape[-1]), x.dtype)
 
 
 def _agree(got: Array, wanted: Array) -> bool:

@@ -13,6 +13,7 @@ DEFAULT_SHARED_BYTES = 48 << 10
 """A kernel that needs more must ask for it."""
 MOST_THREADS = 1024
 MOST_BLOCKS = 2**31 - 1
+"""CUDA's limits on a block and on a grid."""
 RESIDENT_THREADS = 1024
 """What one multiprocessor runs at once, on the smallest card (sm_75)."""
 

@@ -23,6 +23,8 @@ from support import (
 
 import hlotext
 from hlotext.backend.gpu import SimulatorBackend
+from hlotext.backend.gpu.emit.conditions import CHOOSERS
+from hlotext.backend.gpu.emit.functions import source_of
 from hlotext.backend.gpu.runtime import nvrtc
 from hlotext.backend.gpu.schedule import kinds
 from hlotext.backend.gpu.traffic import launch_count, traffic_of
@@ -130,6 +132,11 @@ def test_nvrtc_compiles_without_spills(has_nvrtc, name, target):
     spills = re.findall(r"(\d+) bytes spill stores", log)
     assert len(spills) >= len(program.functions)
     assert set(spills) <= {"0"}
+
+
+def test_nvrtc_compiles_what_decides_conditional_nodes(has_nvrtc):
+    source = source_of(list(CHOOSERS.values()))
+    assert b"cudaGraphSetConditional" in nvrtc.compile_cuda(source, "sm_90").code
 
 
 def test_ptx_needs_no_gpu(has_nvrtc):

@@ -44,6 +44,10 @@ class Function:
     def has_barriers(self) -> bool:
         return self.waits >= Waits.BLOCK
 
+    @property
+    def copies_async(self) -> bool:
+        return "copy_async(" in self.body or any(x.copies_async for x in self.callees)
+
     @functools.cached_property
     def written(self) -> set[Buffer]:
         return {access.buffer for access in self.accesses if access.is_write}

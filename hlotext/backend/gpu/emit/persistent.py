@@ -76,7 +76,7 @@ class _LoopEmitter:
             schedule.blocks,
             schedule.threads,
             (*inputs, *outputs),
-            frozenset(inputs),
+            frozenset(self._buffers[x] for x in self._inputs if not self._is_reused(x)),
             (),
             code.text(),
             code.shared_bytes,
@@ -87,6 +87,13 @@ class _LoopEmitter:
         routine = Kernels(name, inputs, outputs, [Launch(function)])
         reads, writes = ([x.arrays[0] for x in own] for own in (self._inputs, self._outputs))
         return Run(self._loop.instruction, routine, [*reads], writes, None)
+
+    def _is_reused(self, storage: Storage) -> bool:
+        """Whether the loop writes where a value lay that only its start reads."""
+        own, *others = (
+            Region(x.arrays[0], 0, x.arrays[0].nbytes) for x in (storage, *self._outputs)
+        )
+        return any(map(own.overlaps, others))
 
     def _move_on_chip(self) -> None:
         room = self._schedule.on_chip_bytes

@@ -23,6 +23,7 @@ from hlotext.kernel.program import Kernel, Nest, Reduction, Role, volume
 from hlotext.rounding import ceil_div, round_up
 
 _BUFFERS = 2
+"""One tile is used while the next arrives. A third would not fit on the smaller cards."""
 _LOWEST = literal(-3.4028234663852886e38, F32)
 """A running maximum starts finite, so that keys that are masked with -inf weigh 0, and not NaN."""
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from hlotext.plan.steps import Step, Stored, arrays_of
 
 STREAMS = 4
+"""A layer seldom has more independent steps, and each stream costs cuBLAS a workspace."""
 _WINDOW = 48
 """Steps. All streams join after so many, which keeps the search for conflicts linear."""
 

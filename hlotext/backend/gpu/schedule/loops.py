@@ -19,7 +19,7 @@ _MOST_STEPS = 150
 """They all go into one function, and ptxas's time grows faster than a function's length."""
 _MOST_MULTIPLICATIONS = 1 << 29
 """For a library's product: about 5 us on a large card, where its launch is still much of it."""
-_MOST_WAVES = 16
+_MOST_WAVES = 6
 """Blocks of one step for each multiprocessor. A longer step hides its launch, and runs better with
 several blocks on a multiprocessor at once."""
 _ONE_BLOCK_TURNS = 4
@@ -40,6 +40,9 @@ class Geometry(Protocol):
 
     @property
     def has_barriers(self) -> bool: ...
+
+    @property
+    def copies_async(self) -> bool: ...
 
 
 def may_persist(loop: Loop) -> bool:
@@ -66,5 +69,6 @@ def schedule_loop(launches: Sequence[Geometry], target: Target) -> Persistent | 
         blocks = min(widest, target.multiprocessors)
         return Persistent(blocks, BLOCK, 0) if "cooperative" in target.features else None
     room = target.shared_bytes - max((x.shared_bytes for x in launches), default=0)
+    room *= not any(x.copies_async for x in launches)  # cp.async only reads global memory.
     threads = max((x.threads for x in launches), default=WARP)
     return Persistent(1, threads, min(room, _ON_CHIP_BYTES))

@@ -22,7 +22,7 @@ alignas(64) char shared_memory[256 << 10];  // More than any card has.
 namespace {
 
 constexpr unsigned kWarp = 32;
-constexpr size_t kStackBytes = 256 << 10;  // Unoptimised code gives every value a slot.
+size_t stack_bytes;
 
 struct Span { char* start; int64_t size; };
 enum State { kReady, kAtWarpBarrier, kAtBarrier, kAtGridBarrier, kAtShuffle, kAtMultiply, kDone };
@@ -36,7 +36,7 @@ __attribute__((naked)) void switch_to(Context*, Context*) {
       "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
 }
 void prepare(Context* context, char* stack, void (*start)()) {
-  void** top = reinterpret_cast<void**>(stack + kStackBytes) - 2;
+  void** top = reinterpret_cast<void**>(stack + stack_bytes) - 2;
   *top = reinterpret_cast<void*>(start);
   context->stack = top - 6;
 }
@@ -45,7 +45,7 @@ using Context = ucontext_t;
 void switch_to(Context* from, Context* to) { swapcontext(from, to); }
 void prepare(Context* context, char* stack, void (*start)()) {
   getcontext(context);
-  context->uc_stack = {stack, 0, kStackBytes};
+  context->uc_stack = {stack, 0, stack_bytes};
   makecontext(context, start, 0);
 }
 #endif
@@ -160,7 +160,7 @@ void start_block(size_t slot, unsigned count) {
   threads = &all_threads[slot * count];
   memset(shared.start, 0xFF, shared.size);
   for (unsigned n = 0; n < count; n++) {
-    prepare(&threads[n].context, stacks.start + (slot * count + n) * kStackBytes, start_thread);
+    prepare(&threads[n].context, stacks.start + (slot * count + n) * stack_bytes, start_thread);
     threads[n].copies.clear();
   }
 }
@@ -191,11 +191,13 @@ bool run_together(unsigned blocks, unsigned count) {
 }
 
 bool reserve_stacks(size_t count) {
-  if (count <= all_threads.size()) return true;
+  // Checked code is unoptimised, and gives every value a slot. A whole grid has 33,792 threads.
+  stack_bytes = is_checked ? 128 << 10 : 32 << 10;
+  if (count <= all_threads.size() && int64_t(count * stack_bytes) <= stacks.size) return true;
   if (stacks.start) munmap(stacks.start, stacks.size);
-  void* start = mmap(nullptr, count * kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* start = mmap(nullptr, count * stack_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   const bool has_room = start != MAP_FAILED;
-  stacks = {has_room ? static_cast<char*>(start) : nullptr, int64_t(count * kStackBytes)};
+  stacks = {has_room ? static_cast<char*>(start) : nullptr, int64_t(count * stack_bytes)};
 #ifdef MADV_NOHUGEPAGE
   if (has_room) madvise(start, stacks.size, MADV_NOHUGEPAGE);  // Only the top of each is used.
 #endif
@@ -246,6 +248,7 @@ void simulator_multiply(float* c, const float* a, const float* b, int depth) {
 // The copy may land at any time until the wait, so until then the target holds NaN.
 void copy_async(void* target, const void* source, bool reads) {
   if ((uintptr_t(target) | (reads ? uintptr_t(source) : 0)) % 16) fail("an access is misaligned");
+  if (holds(shared, static_cast<const char*>(source), 1)) fail("cp.async reads shared memory");
   if (is_checked && reads) check(source, 16, false);
   if (is_checked) check(target, 16, true);
   memset(target, 0xFF, 16);
