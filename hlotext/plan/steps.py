@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -174,7 +174,7 @@ def step_name(step: Run | HostCall | Copy) -> tuple[str, Instruction | None, int
     return step.instruction.name, step.instruction, 0
 
 
-def all_steps(steps: list[Step]) -> Iterator[Step]:
+def all_steps(steps: Iterable[Step]) -> Iterator[Step]:
     for step in steps:
         yield step
         for block in blocks_of(step):

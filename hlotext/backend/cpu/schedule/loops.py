@@ -189,7 +189,7 @@ class _Model:
 
     def _interleaved(self, loops: LoopNest) -> int:
         """Vectors of results that fill few registers would wait for their own last step."""
-        if loops.vector not in loops.kept or not self._may_repeat_body():
+        if not loops.vector or loops.vector not in loops.kept or not self._may_repeat_body():
             return 1
         live = min(loops.width, self.counts[loops.vector]) * len(self._nest.reductions)
         count = min(_ACCUMULATORS // ceil_div(live, self._lanes), _ACCUMULATORS // 2)
