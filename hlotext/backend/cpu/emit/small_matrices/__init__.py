@@ -21,8 +21,9 @@ from hlotext.rounding import ceil_div, round_up
 from hlotext.target import Target
 
 _SIDE_PER_LANE = 12
+"""An estimate of where LAPACK's own vectors make up for its call, against one lane here."""
 _LONGEST_SIDE = 64
-"""Past the area of such a square, LAPACK's vectors within one matrix catch up."""
+"""A group of such squares takes 128 KiB or more, and a routine needs a few in its L2 cache."""
 _LONGEST_ITERATED = 25
 """Past this LAPACK divides and conquers, which gives the vectors other signs."""
 _CYCLES_PER_SWEEP = 150
