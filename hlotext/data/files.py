@@ -95,8 +95,8 @@ def _read_safetensors(file: BinaryIO, size: int) -> dict[str, Array]:
     import safetensors
 
     require_memory(2 * size)
-    arrays = {}
-    for key, entry in sorted(safetensors.deserialize(file.read())):
+    arrays, entries = {}, safetensors.deserialize(file.read())  # type: ignore[no-untyped-call]
+    for key, entry in sorted(entries):
         if entry["dtype"] not in _SAFETENSORS_TYPES:
             raise HloError(f"{key} has the element type {entry['dtype']}, which cannot be read")
         dtype = dtypes.named(_SAFETENSORS_TYPES[entry["dtype"]])
