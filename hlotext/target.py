@@ -35,6 +35,8 @@ class Target:
     """The smallest in common use, so that a schedule suits every processor of its level."""
     shared_bytes: int = 0
     """On a GPU the most shared memory of one block."""
+    grid_blocks: int = 0
+    """On a GPU the most blocks that meet at a grid barrier."""
     fork_cycles: int = 40_000
     """Less work than this is done sooner than other threads would join in."""
     has_kernel_loops: bool = True
@@ -106,6 +108,7 @@ def gpu_target(
         libraries=frozenset(["cublasLt"] + ["cublas-bf16"] * is_ampere),
         threads=multiprocessors,
         warp=32,
+        grid_blocks=multiprocessors,  # Each holds one block, whatever registers it needs.
         has_kernel_loops=False,
         shared_bytes=shared_bytes,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from hlotext.backend.generator import Generate, Generator
 from hlotext.backend.gpu.contest import settle_contests
@@ -75,4 +76,6 @@ class SimulatorBackend(GpuBackend):
     def device(self, options: Options) -> Device:
         from hlotext.backend.gpu.runtime.simulator import SimulatedDevice
 
-        return SimulatedDevice(options.target or gpu_target(), options.check_kernels)
+        # A grid barrier visits every thread on the host, and a solver's loop has thousands.
+        card = replace(gpu_target(), grid_blocks=6)
+        return SimulatedDevice(options.target or card, options.check_kernels)

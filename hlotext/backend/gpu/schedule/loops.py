@@ -65,8 +65,7 @@ def schedule_loop(launches: Sequence[Geometry], target: Target) -> Persistent | 
     if any(x.has_barriers and x.threads < BLOCK for x in launches):
         return None  # Its barriers would wait for threads that it does not have.
     if widest > _ONE_BLOCK_TURNS:
-        # One block on each multiprocessor is resident whatever registers it needs.
-        blocks = min(widest, target.multiprocessors)
+        blocks = min(widest, target.grid_blocks)
         return Persistent(blocks, BLOCK, 0) if "cooperative" in target.features else None
     room = target.shared_bytes - max((x.shared_bytes for x in launches), default=0)
     room *= not any(x.copies_async for x in launches)  # cp.async only reads global memory.

@@ -192,7 +192,8 @@ bool run_together(unsigned blocks, unsigned count) {
 
 bool reserve_stacks(size_t count) {
   // Checked code is unoptimised, and gives every value a slot. A whole grid has 33,792 threads.
-  stack_bytes = is_checked ? 128 << 10 : 32 << 10;
+  // The odd cache line keeps the tops of all stacks from sharing one set of the cache.
+  stack_bytes = (is_checked ? 128 << 10 : 32 << 10) + 64;
   if (count <= all_threads.size() && int64_t(count * stack_bytes) <= stacks.size) return true;
   if (stacks.start) munmap(stacks.start, stacks.size);
   void* start = mmap(nullptr, count * stack_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
