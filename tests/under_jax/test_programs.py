@@ -137,6 +137,17 @@ def test_callbacks_keep_their_order(capsys):
     assert capsys.readouterr().out.split() == ["a1", "b0", "a2", "b1", "a3", "b5"]
 
 
+def test_a_callback_without_results_runs_in_every_round():
+    seen = []
+
+    def round_(n, total):
+        jax.debug.callback(seen.append, n)
+        return total + n
+
+    assert jax.jit(lambda: jax.lax.fori_loop(0, 9, round_, 0))() == 36
+    assert list(map(int, seen)) == list(range(9))
+
+
 def test_equal_programs_keep_their_own_callbacks():
     def adding(n):
         return jax.jit(lambda x: jax.pure_callback(lambda x: x + n, x, x))

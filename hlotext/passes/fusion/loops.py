@@ -23,7 +23,7 @@ from hlotext.passes.fusion import roles
 from hlotext.passes.fusion.in_place import update_chains
 from hlotext.passes.fusion.loop_rows import LoopRows, Refusal
 from hlotext.passes.loops.state import Loop
-from hlotext.passes.queries import CONTROL_FLOW
+from hlotext.passes.queries import CONTROL_FLOW, Effects
 from hlotext.passes.rewriter import Rewriter, RuleSet
 from hlotext.passes.tuple_simplifier import simplify_tuples
 from hlotext.target import Target
@@ -100,7 +100,7 @@ def _steps(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
             yield i
             for computation in i.op.callees:
                 yield from _steps(computation.instructions)
-        elif roles.is_work(i) or not _has_elements(i):
+        elif roles.is_work(i) or not _has_elements(i) or Effects().of(i):
             yield i
 
 
