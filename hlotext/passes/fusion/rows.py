@@ -26,6 +26,8 @@ from hlotext.target import Target
 
 _MAX_NESTS = 16
 """A transformer's longest run, from a normalisation's gradient, has about ten."""
+_MAX_RESULTS = 64
+"""Each is a stream to memory and a pointer to keep, while a call costs next to nothing."""
 _MIN_ROWS = 8
 """Rows are the only work that threads then share."""
 _MAX_COLUMN_BYTES = 64 << 10
@@ -138,6 +140,8 @@ class RowFusion(Graph[Rows]):
     def combine(self, first: Group[Rows], second: Group[Rows]) -> Rows | str:
         a, b = first.info, second.info
         assert a and b
+        if len(first.members) + len(second.members) > _MAX_RESULTS and not self._target.warp:
+            return "together they write too many arrays for one kernel"
         count, is_small = math.gcd(a.count, b.count), a.is_small and b.is_small
         problem = None
         for user in second.members:

@@ -42,6 +42,8 @@ from hlotext.target import Target
 ENTRY = "hlotext_entry"
 _STEPS_PER_FUNCTION = 100
 """LLVM's time grows faster than a function's length."""
+_ARRAYS_PER_STEP = 4
+"""What a step commonly takes. Of steps with more, a function holds fewer."""
 _STEP_CYCLES = 10
 """For a call and the addresses of its arrays."""
 _COLD_SHARE = 0.002
@@ -123,10 +125,13 @@ class Program:
 
     def _steps(self, f: Function, steps: Sequence[Step]) -> float:
         """Gives an estimate of the cycles. A loop that polls counts for one round."""
-        if len(steps) <= _STEPS_PER_FUNCTION:
+        arrays = sum(len(x.inputs) + len(x.outputs) for x in steps if isinstance(x, Run))
+        most = _STEPS_PER_FUNCTION * _ARRAYS_PER_STEP * len(steps) // max(arrays, 1)
+        most = min(max(most, 2), _STEPS_PER_FUNCTION)
+        if len(steps) <= most:
             block = self.marks.count_block(f, self._timers[f]) if self.marks else 0
             return sum(self._step(f, step, block) + _STEP_CYCLES for step in steps)
-        cycles, size = 0.0, max(_STEPS_PER_FUNCTION, ceil_div(len(steps), _STEPS_PER_FUNCTION))
+        cycles, size = 0.0, max(most, ceil_div(len(steps), _STEPS_PER_FUNCTION))
         for start in range(0, len(steps), size):
             part = self._function(f"steps.{len(self._runners)}", "internal")
             cycles += self._steps(part, steps[start : start + size])
