@@ -122,7 +122,8 @@ def compile_module(
     if communicator is not None:
         from hlotext.backend.collectives.mpi import compile_for_ranks
 
-        return compile_for_ranks(compile_one, module, options, requested, communicator)
+        find_card = functools.partial(_card_for_collectives, device)
+        return compile_for_ranks(compile_one, find_card, module, options, requested, communicator)
     module = with_devices(module, requested)
     count = module.replicas * module.partitions
     if count == 1:
@@ -134,6 +135,11 @@ def compile_module(
 
     world = ThreadWorld(module.device_counts)
     return EmbeddedDevices(compile_one(module, dataclasses.replace(options, world=world)), world)
+
+
+def _card_for_collectives(device: str, options: Options) -> str | None:
+    backend = find_backend(device)
+    return backend.card_for_collectives(options) if isinstance(backend, Generator) else None
 
 
 def compile_for_one(module: Module, options: Options, device: str) -> Executable:

@@ -39,6 +39,10 @@ class Generator(abc.ABC, Generic[S, P]):
     def open(self, options: Options) -> Target:
         """What to generate code for, when it is to run here. Raises HloError if it cannot."""
 
+    def card_for_collectives(self, options: Options) -> str | None:
+        """Which card `open` will find, if collectives can stay on it. No other has that name."""
+        return None
+
     def tune(self, fused: Module, target: Target, generate: Generate) -> None:
         """May change the module by what it measures on the device that `open` found."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from hlotext.ir.errors import HloError
 from hlotext.ir.groups import Counts
 from hlotext.ir.module import Module
 from hlotext.ir.ops.rules import counted
+from hlotext.libraries.collectives.world import Cards
 from hlotext.runtime.executable import Executable, Options
 from hlotext.runtime.processors import usable_threads
 from hlotext.runtime.timing import Event
@@ -76,6 +78,7 @@ def ending_all_on_error(communicator: Any) -> Iterator[None]:
 class MpiWorld:
     def __init__(self, communicator: Any, counts: Counts) -> None:
         self.counts, self._mpi = counts, import_mpi()
+        self.cards: Cards | None = None
         self._all = communicator.Dup()
         self._groups = {tuple(range(communicator.size)): self._all}
 
@@ -140,6 +143,7 @@ class RankExecutable(Executable):
 
 def compile_for_ranks(
     compile_one: Callable[[Module, Options], Executable],
+    find_card: Callable[[Options], str | None],
     module: Module,
     options: Options,
     requested: Requested,
@@ -154,8 +158,27 @@ def compile_for_ranks(
             f"{counted(communicator.size, 'rank')}; change mpiexec -n, --replicas or --partitions"
         )
     threads = options.threads or _threads_of_a_rank(communicator)
-    options = dataclasses.replace(options, threads=threads, world=MpiWorld(communicator, counts))
+    world = MpiWorld(communicator, counts)
+    options = dataclasses.replace(options, threads=threads, world=world)
+    world.cards = _own_cards(communicator, agreed(communicator, lambda: find_card(options)))
     return RankExecutable(agreed(communicator, lambda: compile_one(module, options)), communicator)
+
+
+def _own_cards(communicator: Any, mine: str | None) -> Cards | None:
+    """Every rank comes to the same answer. NCCL refuses two ranks on one card."""
+    names = tuple(communicator.allgather(mine))
+    if None in names or len(set(names)) < len(names):
+        return None
+    known: dict[tuple[str, ...], Cards] = communicator.Get_attr(_cards_key()) or {}
+    if names not in known:
+        known[names] = Cards(communicator.Dup())
+        communicator.Set_attr(_cards_key(), known)
+    return known[names]
+
+
+@functools.cache
+def _cards_key() -> int:
+    return int(import_mpi().Comm.Create_keyval())
 
 
 def _threads_of_a_rank(communicator: Any) -> int:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import platform
 from collections.abc import Mapping
 from dataclasses import replace
 
 from hlotext.backend.generator import Generate, Generator
 from hlotext.backend.gpu.contest import settle_contests
 from hlotext.backend.gpu.libraries import library_call
+from hlotext.backend.gpu.libraries.nccl import NCCL
 from hlotext.backend.gpu.program import Program
 from hlotext.backend.gpu.runtime import nvrtc
 from hlotext.backend.gpu.runtime.device import Device
 from hlotext.backend.gpu.runtime.executable import GpuExecutable
 from hlotext.backend.gpu.schedule import schedule_kernel
 from hlotext.backend.gpu.schedule.kinds import Schedule
+from hlotext.ir.errors import HloError
 from hlotext.ir.module import Instruction, Module
 from hlotext.kernel.program import Kernel
 from hlotext.libraries import is_host_call
@@ -32,6 +35,14 @@ class GpuBackend(Generator[Schedule, Program]):
 
     def target(self, options: Options) -> Target:
         return gpu_target()
+
+    def card_for_collectives(self, options: Options) -> str | None:
+        device = self.device(options)
+        try:
+            device.api(NCCL)
+        except HloError:
+            return None
+        return f"{device.place} of {platform.node()}"
 
     def open(self, options: Options) -> Target:
         self._device, self._is_open = self.device(options), True
@@ -57,7 +68,7 @@ class GpuBackend(Generator[Schedule, Program]):
         target: Target,
         options: Options,
     ) -> Program:
-        return Program(kernels, schedules, target)
+        return Program(kernels, schedules, target, options.world)
 
     def code(self, program: Program, language: str) -> str:
         source = program.source()
@@ -78,4 +89,5 @@ class SimulatorBackend(GpuBackend):
 
         # A grid barrier visits every thread on the host, and a solver's loop has thousands.
         card = replace(gpu_target(), grid_blocks=6)
-        return SimulatedDevice(options.target or card, options.check_kernels)
+        cards = options.world.cards if options.world else None
+        return SimulatedDevice(options.target or card, options.check_kernels, cards)

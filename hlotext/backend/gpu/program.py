@@ -23,6 +23,7 @@ from hlotext.kernel.lower import copy_kernel, kernel_name, lower
 from hlotext.kernel.nests import copy_nest
 from hlotext.kernel.program import Buffer, Kernel, Role
 from hlotext.libraries import is_host_call
+from hlotext.libraries.collectives.world import World
 from hlotext.plan.steps import (
     Branch,
     Copy,
@@ -87,7 +88,9 @@ class Program:
         kernels: Mapping[Instruction, Kernel],
         schedules: Mapping[Kernel, Schedule],
         target: Target,
+        world: World | None,
     ) -> None:
+        self._world = world
         self.target, self._numbers = target, itertools.count(len(schedules))
         emitted = {kernel: emit_kernel(kernel, own, target) for kernel, own in schedules.items()}
         self._routines = {instruction: emitted[kernel] for instruction, kernel in kernels.items()}
@@ -99,14 +102,14 @@ class Program:
         """The grid barrier's, which must start at zero. Sharing it keeps such kernels apart."""
 
     def is_on_host(self, instruction: Instruction) -> bool:
-        return is_host_call(instruction) and not library_call(instruction, self.target)
+        return is_host_call(instruction) and not library_call(instruction, self.target, self._world)
 
     def host_scratch(self, instruction: Instruction) -> int:
         return 0
 
     def routine_for(self, instruction: Instruction) -> Kernels:
         if instruction not in self._routines:
-            call = library_call(instruction, self.target)
+            call = library_call(instruction, self.target, self._world)
             assert call
             before, after = (self._helpers(kernel) for kernel in (call.before, call.after))
             self._routines[instruction] = Call(call, before, after)

@@ -27,6 +27,14 @@ _UFUNCS: dict[str, Any] = {
 }
 
 
+class Cards:
+    """Ranks that each have a card of their own, and NCCL. Their modules share one of these."""
+
+    def __init__(self, communicator: Any) -> None:
+        self.communicator = communicator
+        """Of MPI, for gpu-sim's model of NCCL."""
+
+
 class World(Protocol):
     """Every device of the group makes the same call. Arrays are contiguous and do not overlap.
 
@@ -34,6 +42,7 @@ class World(Protocol):
     """
 
     counts: Counts
+    cards: Cards | None
 
     @property
     def device(self) -> int: ...
@@ -94,6 +103,7 @@ _STUCK = "the devices disagree about their collectives: device {} waits for devi
 class ThreadWorld:
     def __init__(self, counts: Counts) -> None:
         self.counts = counts
+        self.cards: Cards | None = None
         self._local = threading.local()
 
     @property

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 from support import command, needs
 
-from hlotext.backend.gpu.libraries import blas, fft, solver
+from hlotext.backend.gpu.libraries import blas, fft, nccl, solver
 from hlotext.backend.gpu.libraries.api import C_TYPES
 from hlotext.backend.gpu.runtime import cupy_device, driver
 
@@ -113,29 +113,38 @@ FACTS = {
     ),
     "cusolverDn.h": {"CUSOLVER_EIG_MODE_VECTOR": 1},
     "cufft.h": {f"CUFFT_{kind}": code for kind, code in fft.KINDS.items()},
+    "nccl.h": {
+        "sizeof(ncclUniqueId)": ctypes.sizeof(C_TYPES["u"]),
+        **{f"nccl{x.numpy.name.title()}": code for x, code in nccl.DATA_TYPES.items()},
+        "ncclSum": nccl.REDUCTIONS["add"],
+        "ncclProd": nccl.REDUCTIONS["multiply"],
+        "ncclMax": nccl.REDUCTIONS["maximum"],
+        "ncclMin": nccl.REDUCTIONS["minimum"],
+    },
 }
 
 
 @needs("g++")
 @pytest.mark.parametrize(
     "library",
-    [driver.DRIVER, blas.CUBLAS_LT, fft.CUFFT, solver.CUSOLVER, solver.CUBLAS],
+    [driver.DRIVER, blas.CUBLAS_LT, fft.CUFFT, solver.CUSOLVER, solver.CUBLAS, nccl.NCCL],
     ids=lambda x: x.header,
 )
 def test_prototypes_and_constants_fit_the_header(library):
     folders = [*Path("/usr/local").glob("cuda-13*/include")]
     folders += [x for place in sys.path for x in Path(place).glob("nvidia/cu13/include")]
+    folders += [x for place in sys.path for x in Path(place).glob("nvidia/nccl/include")]
     if not all(any((x / name).exists() for x in folders) for name in (library.header, "crt")):
         pytest.skip(f"needs {library.header} and the toolkit of CUDA 13")
     facts = dict(FACTS.get(library.header, {}))
     for name, letters in library.prototypes.items():
-        digits = "".join(str(ctypes.sizeof(C_TYPES[x])) for x in letters)
+        digits = "".join(str(min(ctypes.sizeof(C_TYPES[x]), 9)) for x in letters)
         facts[f'same(sizes({name}).digits, "{digits}")'] = 1
     source = f"""#include <cstddef>
     #include <{library.header}>
     struct Sizes {{ char digits[40]; }};
     template <class R, class... A> constexpr Sizes sizes(R (*)(A...))
-      {{ return {{'0' + sizeof(A)...}}; }}
+      {{ return {{'0' + (sizeof(A) < 9 ? sizeof(A) : 9)...}}; }}
     constexpr bool same(const char* a, const char* b)
       {{ return *a == *b && (!*a || same(a + 1, b + 1)); }}
     """ + "".join(f"static_assert({x} == {value});\n" for x, value in facts.items())

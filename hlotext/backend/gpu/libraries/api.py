@@ -8,7 +8,20 @@ from typing import Any, NamedTuple
 
 from hlotext.ir.errors import HloError
 
-C_TYPES = {"p": ctypes.c_void_p, "q": ctypes.c_int64, "i": ctypes.c_int, "c": ctypes.c_char}
+
+class UniqueId(ctypes.Structure):
+    """ncclUniqueId, which is passed by value."""
+
+    _fields_ = (("internal", ctypes.c_ubyte * 128),)
+
+
+C_TYPES: dict[str, Any] = {
+    "p": ctypes.c_void_p,
+    "q": ctypes.c_int64,
+    "i": ctypes.c_int,
+    "c": ctypes.c_char,
+    "u": UniqueId,
+}
 
 
 class CudaError(HloError):

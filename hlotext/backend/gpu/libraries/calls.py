@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
 from hlotext.backend.gpu.libraries.api import Api, Library
@@ -18,6 +18,9 @@ Enqueue = Callable[[int, Sequence[int]], None]
 class Session(Protocol):
     """What a call may use. It serves one thread at a time."""
 
+    communicators: dict[Hashable, int]
+    """NCCL's, which all modules on the card share."""
+
     def api(self, library: Library) -> Api: ...
 
     def handle(self, library: Library, create: str) -> int:
@@ -29,6 +32,10 @@ class Session(Protocol):
 
     def workspace(self, number: int) -> int:
         """The address of WORKSPACE_BYTES that only this stream uses."""
+
+    def zero(self, stream: int, address: int, nbytes: int) -> None: ...
+
+    def synchronise(self) -> None: ...
 
     def on_close(self, release: Callable[..., None], handle: int) -> None: ...
 

@@ -12,6 +12,7 @@ from typing import Any
 from hlotext.backend.gpu.emit.functions import Function
 from hlotext.backend.gpu.hardware import ACCESS_BYTES
 from hlotext.backend.gpu.libraries.api import Api, Library
+from hlotext.backend.gpu.libraries.nccl import NCCL
 from hlotext.backend.gpu.runtime import nvrtc
 from hlotext.backend.gpu.runtime.device import Device, DeviceArray
 from hlotext.backend.gpu.runtime.driver import DRIVER
@@ -88,12 +89,18 @@ class CupyDevice(Device):
             target, features=frozenset(x for x in target.features if has.get(x, True))
         )
         self.name = f"{card['name'].decode()}, driver {version}"
+        self.place = f"PCI {card['pciDomainID']}:{card['pciBusID']}:{card['pciDeviceID']}"
         super().__init__()
 
     def open(self, library: Library) -> Api:
         if library is DRIVER:
             return Api(library, ctypes.CDLL("libcuda.so.1").__getattr__, self._explain)
-        return Api(library, nvrtc.nvidia_library(library.name).__getattr__, "status {}".format)
+        found = nvrtc.nvidia_library(library.name)
+        if library is NCCL:
+            text_of = found.ncclGetErrorString
+            text_of.restype = ctypes.c_char_p
+            return Api(library, found.__getattr__, lambda x: f"status {x}: {text_of(x).decode()}")
+        return Api(library, found.__getattr__, "status {}".format)
 
     def _explain(self, status: int) -> str:
         text = ctypes.c_char_p()

@@ -6,7 +6,7 @@ import abc
 import collections
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,8 @@ class Device(abc.ABC):
     name: str
     """Of the card and its driver."""
     number: int
+    place: str
+    """Tells it from the machine's other cards, however each process numbers them."""
     holds_contests = True
     """Whether its times can decide between a generated kernel and a library."""
     ndarray: Any
@@ -50,6 +52,8 @@ class Device(abc.ABC):
         self._retired = collections.deque[tuple[Callable[[int], None], int]]()
         self.idle_handles = collections.defaultdict[str, list[int]](list)
         """Of libraries, by name. Destroying one would wait for the whole device."""
+        self.communicators: dict[Hashable, int] = {}
+        """NCCL's. None is destroyed: all its ranks would have to do that at the same time."""
         self.driver = self.api(DRIVER)
 
     @abc.abstractmethod

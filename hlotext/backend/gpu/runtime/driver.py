@@ -21,6 +21,7 @@ DRIVER = Library(
         "cuMemcpyHtoDAsync_v2": "qpqp",
         "cuMemcpyDtoHAsync_v2": "pqqp",
         "cuMemcpyDtoDAsync_v2": "qqqp",
+        "cuMemsetD8Async": "qcqp",
         "cuStreamCreate": "pi",
         "cuStreamDestroy_v2": "p",
         "cuStreamSynchronize": "p",

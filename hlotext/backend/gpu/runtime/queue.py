@@ -22,6 +22,7 @@ _Owned = dict[tuple[int, int], Callable[[int], None]]
 class Queue:
     def __init__(self, device: Device) -> None:
         self._device, self._driver, self._owned = device, device.driver, _Owned()
+        self.communicators = device.communicators
         self._caller = 0
         self._last_caller: tuple[int, int] | None = None
         self._depth = 0
@@ -107,6 +108,10 @@ class Queue:
     def copy(self, stream: int, target: int, source: int, nbytes: int) -> None:
         if nbytes:
             self._driver.cuMemcpyDtoDAsync_v2(target, source, nbytes, self.stream(stream))
+
+    def zero(self, stream: int, address: int, nbytes: int) -> None:
+        if nbytes:
+            self._driver.cuMemsetD8Async(address, 0, nbytes, self.stream(stream))
 
     def launch(
         self, stream: int, handle: int, function: Function, arguments: Sequence[int]

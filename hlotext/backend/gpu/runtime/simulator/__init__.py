@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import os
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,11 +17,14 @@ import numpy as np
 from hlotext.backend.gpu.emit.functions import Function
 from hlotext.backend.gpu.hardware import ALIGNMENT
 from hlotext.backend.gpu.libraries.api import C_TYPES, Api, Library
+from hlotext.backend.gpu.libraries.nccl import NCCL
 from hlotext.backend.gpu.runtime.device import Device, DeviceArray
 from hlotext.backend.gpu.runtime.driver import DRIVER
 from hlotext.backend.gpu.runtime.simulator.driver import Driver, RefusalError
 from hlotext.backend.gpu.runtime.simulator.libraries import MODELS
+from hlotext.backend.gpu.runtime.simulator.nccl import Nccl
 from hlotext.ir.attributes import Array, Dims
+from hlotext.libraries.collectives.world import Cards
 from hlotext.runtime.memory import require_memory
 from hlotext.target import Target
 
@@ -55,13 +59,16 @@ class SimulatedDevice(Device):
     name, number, ndarray = "gpu-sim", 0, SimulatedArray
     holds_contests = False
 
-    def __init__(self, target: Target, is_checked: bool = False) -> None:
+    def __init__(
+        self, target: Target, is_checked: bool = False, cards: Cards | None = None
+    ) -> None:
         self.target, self.model = target, Driver(target, is_checked)
+        self.place, self._cards = f"process {os.getpid()}", cards
         self._lock, self._failure = threading.RLock(), threading.local()
         super().__init__()
 
     def open(self, library: Library) -> Api:
-        model = self.model if library is DRIVER else MODELS[library.name](self.model)
+        model = self._model_of(library)
 
         def find(name: str) -> Any:
             def call(*arguments: Any) -> int:
@@ -78,6 +85,11 @@ class SimulatedDevice(Device):
             )(call)
 
         return Api(library, find, self._explain)
+
+    def _model_of(self, library: Library) -> object:
+        if library is NCCL:
+            return Nccl(self.model, self._cards.communicator if self._cards else None)
+        return self.model if library is DRIVER else MODELS[library.name](self.model)
 
     def _explain(self, status: int) -> str:
         error = vars(self._failure).pop("error")

@@ -180,6 +180,9 @@ class Driver(Handles):
         self.counts["downloads"] += 1
         self.cuMemcpyHtoDAsync_v2(target, source, nbytes, stream)
 
+    def cuMemsetD8Async(self, target: int, value: bytes, nbytes: int, stream: int) -> None:
+        self.enqueue(stream, lambda: ctypes.memset(target, value[0], nbytes))
+
     def cuStreamCreate(self, out: int, flags: int) -> None:
         self._streams[self.new(out, None)] = _Point()
 
