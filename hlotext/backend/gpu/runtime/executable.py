@@ -39,6 +39,7 @@ class GpuExecutable(Executable):
         super().__init__(signature, program.plan.temp_bytes)
         plan, self._device, self._donated = program.plan, device, program.plan.donated
         self._forms = [(x.dims, array_type(x), True) for _, x in signature.parameters]
+        self._dims, self._dtypes = ([form[n] for form in self._forms] for n in (0, 1))
         self._results = [(x.dims, array_type(x)) for x in signature.results]
         self._nest = _nesting(signature)
         self._good: set[tuple[int, ...]] = set()
@@ -69,11 +70,15 @@ class GpuExecutable(Executable):
         return self._run_warm(arrays, addresses) if addresses else self._run(arrays, None)
 
     def _ready(self, values: Sequence[Any]) -> tuple[int, ...] | None:
-        """The addresses of arrays that can be used where they are. Its loops all run in C."""
+        """The addresses of arrays that can be used where they are.
+
+        A model has hundreds, and these comprehensions take half the time of `map` with a getter.
+        """
         try:
-            if list(map(_FORM, values)) != self._forms:
+            dtypes = [x.dtype for x in values if x._c_contiguous]
+            if dtypes != self._dtypes or [x.shape for x in values] != self._dims:
                 return None
-            addresses = tuple(map(_ADDRESS, values))
+            addresses = tuple([x.data.ptr for x in values])
         except AttributeError:
             return None
         if addresses not in self._good:
@@ -101,7 +106,7 @@ class GpuExecutable(Executable):
         stream, previous = self._device.enter()
         try:
             runner, results = self._take_runner(stream), self._new_results(arrays)
-            runner.run(addresses + tuple(map(_ADDRESS, results)), len(addresses))
+            runner.run(addresses + tuple([x.data.ptr for x in results]), len(addresses))
             runner.queue.end()
         finally:
             self._device.leave(previous)
