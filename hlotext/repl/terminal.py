@@ -8,8 +8,8 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
+import platformdirs
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
@@ -104,9 +104,7 @@ class _Completer(Completer):
 
 
 def _history() -> History:
-    folder = (
-        Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")) / "hlotext"
-    )
+    folder = platformdirs.user_state_path("hlotext")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "history").touch(0o600)
