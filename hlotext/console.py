@@ -20,6 +20,7 @@ def _has_colour(stream: Any) -> bool:
 
 
 def tell(message: str) -> None:
+    sys.stdout.flush()  # In one log, the two streams then keep their order.
     print(message, file=sys.stderr)
 
 

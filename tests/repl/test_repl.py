@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 
 import pexpect
 import pytest
@@ -30,6 +31,8 @@ class Terminal:
             env=os.environ | environment,
             dimensions=(rows, 120),
             encoding="utf-8",
+            # A shell hides Ctrl-C from the jobs that it starts in the background.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         self.wait()
 

@@ -49,10 +49,10 @@ def _machine(target: Target, thread: int, is_cold: bool) -> Any:
     )
 
 
-def _prepared(text: str, target: Target, is_cold: bool = False) -> Any:
+def _prepared(text: str, machine: Any, is_cold: bool = False) -> Any:
     """Vectors and loops are explicit, so only passes that turn stack slots into registers pay."""
-    machine, module = _machine(target, 0, False), llvm.parse_assembly(text, llvm.create_context())
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     if is_cold or " alloca " not in text:
         return module  # llvmlite loses 1.5 kB with each pass builder, and none can be used twice.
@@ -104,12 +104,9 @@ def _generated(parts: Sequence[Part], target: Target) -> list[bytes]:
 
     try:
         for number, (text, is_cold) in enumerate(parts):
-            jobs.append(
-                (
-                    _machine(target, 0 if is_cold else number, is_cold),
-                    _prepared(text, target, is_cold),
-                )
-            )
+            # Even the passes change their machine, so they may not borrow a running thread's.
+            machine = _machine(target, 0 if is_cold else number, is_cold)
+            jobs.append((machine, _prepared(text, machine, is_cold)))
             if number < len(parts) - 1:
                 thread = threading.Thread(target=generate, args=(number,))
                 thread.start()
@@ -137,7 +134,8 @@ def identity_of(target: Target) -> str:
 
 def assembly(text: str, target: Target) -> str:
     with _generating(target):
-        return str(_machine(target, 0, False).emit_assembly(_prepared(text, target)))
+        machine = _machine(target, 0, False)
+        return str(machine.emit_assembly(_prepared(text, machine)))
 
 
 @functools.lru_cache(1)
