@@ -14,9 +14,9 @@ from hlotext.backend.gpu.libraries import library_call
 from hlotext.backend.gpu.libraries.calls import LibraryCall
 from hlotext.backend.gpu.schedule import schedule_kernel
 from hlotext.backend.gpu.schedule.kinds import Persistent, Schedule
-from hlotext.backend.gpu.schedule.loops import may_persist, schedule_loop
+from hlotext.backend.gpu.schedule.loops import may_persist, may_run_long, schedule_loop
 from hlotext.ir import ops
-from hlotext.ir.dtypes import U32
+from hlotext.ir.dtypes import U8, U32
 from hlotext.ir.module import Instruction
 from hlotext.ir.shapes import TupleShape
 from hlotext.kernel.lower import copy_kernel, kernel_name, lower
@@ -97,6 +97,8 @@ class Program:
         self._copies: dict[int, Kernels] = {}
         self.loops: dict[Run, list[Step]] = {}
         """Each persistent kernel, with the steps that it does."""
+        self.stoppable: set[Run] = set()
+        """The persistent kernels that may run long. Their last parameter is the stop word."""
         self.loop_schedules: list[Persistent] = []
         self.counter: Stored | None = None
         """The grid barrier's, which must start at zero. Sharing it keeps such kernels apart."""
@@ -160,8 +162,12 @@ class Program:
             if schedule.blocks > 1:
                 self.counter = self.counter or self._reserve("grid barrier", U32.nbytes)
             name = kernel_name(loop.instruction, next(self._numbers))
-            fused = emit_loop(name, steps, schedule, self._launches, self.counter)
-            if len(fused.inputs + fused.outputs) <= most_parameters(self.target.capability):
+            verdict = self._reserve("whether to stop", U8.nbytes) if may_run_long(loop) else None
+            fused = emit_loop(name, steps, schedule, self._launches, self.counter, verdict)
+            parameters = len(fused.inputs + fused.outputs) + bool(verdict)
+            if parameters <= most_parameters(self.target.capability):
+                if verdict:
+                    self.stoppable.add(fused)
                 self.loops[fused] = steps
                 self.loop_schedules.append(schedule)
                 return fused

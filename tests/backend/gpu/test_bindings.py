@@ -90,6 +90,8 @@ FACTS = {
             for name in ("handle", "type", "size", "phGraph_out", "ctx")
         },
         "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES": driver.MAX_DYNAMIC_SHARED_SIZE_BYTES,
+        "CUDA_ERROR_NOT_READY": driver.NOT_READY,
+        "CU_MEMHOSTALLOC_DEVICEMAP": driver.HOST_ALLOC_DEVICE_MAP,
         "CU_STREAM_NON_BLOCKING": driver.STREAM_NON_BLOCKING,
         "CU_EVENT_DISABLE_TIMING": driver.EVENT_DISABLE_TIMING,
         "CU_STREAM_CAPTURE_MODE_RELAXED": driver.CAPTURE_MODE_RELAXED,

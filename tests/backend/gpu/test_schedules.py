@@ -135,7 +135,7 @@ def test_nvrtc_compiles_without_spills(has_nvrtc, name, target):
 
 
 def test_nvrtc_compiles_what_decides_conditional_nodes(has_nvrtc):
-    source = source_of(list(CHOOSERS.values()))
+    source = source_of(CHOOSERS)
     assert b"cudaGraphSetConditional" in nvrtc.compile_cuda(source, "sm_90").code
 
 

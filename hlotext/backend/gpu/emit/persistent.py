@@ -16,6 +16,8 @@ from hlotext.rounding import round_up
 
 BoundLaunch = tuple[Launch, list[Region]]
 LaunchesOf = Callable[[Run | Copy], list[BoundLaunch]]
+_ROUNDS_PER_LOOK = 256
+"""A look at the stop word crosses the bus and takes two barriers: the time of a few rounds."""
 
 
 def emit_loop(
@@ -24,9 +26,13 @@ def emit_loop(
     schedule: Persistent,
     launches_of: LaunchesOf,
     counter: Stored | None,
+    verdict: Stored | None,
 ) -> Run:
-    """The loop is the last of the steps. `counter` is the grid barrier's."""
-    return _LoopEmitter(steps, schedule, launches_of, counter).step(name)
+    """The loop is the last of the steps. `counter` is the grid barrier's.
+
+    With a `verdict`, a byte for its own use, the kernel takes the address of a stop word.
+    """
+    return _LoopEmitter(steps, schedule, launches_of, counter, verdict).step(name)
 
 
 class _LoopEmitter:
@@ -36,6 +42,7 @@ class _LoopEmitter:
         schedule: Persistent,
         launches_of: LaunchesOf,
         counter: Stored | None,
+        verdict: Stored | None,
     ) -> None:
         assert isinstance(steps[-1], Loop)
         self._outermost, self._loop = steps, steps[-1]
@@ -43,6 +50,9 @@ class _LoopEmitter:
         self._code, self._counters = Code(), [counter] if counter and schedule.blocks > 1 else []
         steps = list(all_steps(list(steps)))
         touched = [arrays_of(x) for x in steps if not isinstance(x, Loop) or x.trip_count is None]
+        touched += [([], [verdict])] if verdict else []
+        self._verdict = verdict
+        self._rounds = self._code.variable("u32", "0", "rounds") if verdict else None
         self._written = dict.fromkeys(x for _, writes in touched for x in writes)
         self._outputs = dict.fromkeys(x.storage for x in (*self._written, *self._counters))
         self._inputs = dict.fromkeys(
@@ -77,7 +87,7 @@ class _LoopEmitter:
             schedule.threads,
             (*inputs, *outputs),
             frozenset(self._buffers[x] for x in self._inputs if not self._is_reused(x)),
-            (),
+            ("stop",) if self._verdict else (),
             code.text(),
             code.shared_bytes,
             code.waits,
@@ -133,14 +143,29 @@ class _LoopEmitter:
         self._barrier()
         if loop.trip_count is not None:
             with self._code.loop("s64", "0", loop.trip_count, 1, "round"):
+                self._leave_if_stopped()
                 self._block(loop.body)
             return
         with self._code.block("while (true)"):
+            self._leave_if_stopped()
             self._steps(loop.condition)
             self._code.do(f"if (!{self._read(loop.goes_on)}) break")
             after_test = list(self._pending)
             self._block(loop.body)
         self._pending = after_test
+
+    def _leave_if_stopped(self) -> None:
+        """One thread reads the word for all, or some might wait at a barrier for those who left."""
+        if not self._verdict:
+            return
+        code, region = self._code, Region(self._verdict, 0, self._verdict.nbytes)
+        with code.when(f"++{self._rounds} % {_ROUNDS_PER_LOOK} == 0"):
+            self._wait_for([(region, True)])
+            with code.when("block == 0", "threadIdx.x == 0"):
+                code.do(f"*({self._pointer(region)}) = must_stop(stop)")
+            is_stopped = self._read(self._verdict)
+            self._barrier()
+            code.do(f"if ({is_stopped}) return")
 
     def _branch(self, branch: Branch) -> None:
         value, last = self._read(branch.selector), len(branch.branches) - 1

@@ -76,6 +76,9 @@ HELPER void grid_barrier(u32* counter) {
   }
   __syncthreads();
 }
+
+// The word lies in the host's memory, and is set on Ctrl-C.
+HELPER bool must_stop(s64 word) { return *(const volatile u32*)word; }
 #endif
 
 #if __CUDA_ARCH__ >= 800

@@ -33,10 +33,12 @@ class Library(NamedTuple):
     header: str
     prototypes: Mapping[str, str]
     """A letter for each parameter, as in C_TYPES."""
+    not_ready: int = 0
+    """A status that answers a query, and is no failure."""
 
 
 class Api:
-    """A library's functions as attributes. They raise where the C function gives a status."""
+    """A library's functions as attributes. They raise where the C function fails."""
 
     def __init__(
         self, library: Library, find: Callable[[str], Any], explain: Callable[[int], str]
@@ -44,9 +46,10 @@ class Api:
         self._library, self._find, self._explain = library, find, explain
 
     def __getattr__(self, name: str) -> Any:
-        def check(status: int, *_: object) -> None:
-            if status:
+        def check(status: int, *_: object) -> int:
+            if status and status != self._library.not_ready:
                 raise CudaError(f"{name} failed with {self._explain(status)}")
+            return status
 
         letters = self._library.prototypes[name]
         try:

@@ -6,6 +6,7 @@ import ctypes
 
 from hlotext.backend.gpu.libraries.api import Library
 
+NOT_READY = 600
 DRIVER = Library(
     "the CUDA driver",
     "cuda.h",
@@ -22,7 +23,11 @@ DRIVER = Library(
         "cuMemcpyDtoHAsync_v2": "pqqp",
         "cuMemcpyDtoDAsync_v2": "qqqp",
         "cuMemsetD8Async": "qcqp",
+        "cuMemHostAlloc": "pqi",
+        "cuMemHostGetDevicePointer_v2": "ppi",
+        "cuMemFreeHost": "p",
         "cuStreamCreate": "pi",
+        "cuStreamQuery": "p",
         "cuStreamDestroy_v2": "p",
         "cuStreamSynchronize": "p",
         "cuStreamWaitEvent": "ppi",
@@ -43,7 +48,9 @@ DRIVER = Library(
         "cuStreamUpdateCaptureDependencies_v2": "pppqi",
         "cuStreamBeginCaptureToGraph": "ppppqi",
     },
+    NOT_READY,
 )
+HOST_ALLOC_DEVICE_MAP = 2
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 STREAM_NON_BLOCKING = 1
 EVENT_DISABLE_TIMING = 2

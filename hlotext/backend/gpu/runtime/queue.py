@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 
@@ -17,6 +18,8 @@ from hlotext.backend.gpu.runtime.device import CAPTURING, Device, DeviceArray
 from hlotext.ir.attributes import Array
 
 _Owned = dict[tuple[int, int], Callable[[int], None]]
+_SPIN_SECONDS, _NAP_SECONDS = 1e-2, 1e-4
+"""A poll spins at first, as the driver's own wait does. After that a nap adds about 1%."""
 
 
 class Queue:
@@ -90,6 +93,21 @@ class Queue:
 
     def synchronise(self) -> None:
         self._driver.cuStreamSynchronize(self._caller)
+
+    def poll(self, stream: int) -> None:
+        """Waits for a stream in such a way that Python sees signals."""
+        handle, start = self.stream(stream), time.perf_counter()
+        while self._driver.cuStreamQuery(handle) == cuda.NOT_READY:
+            if time.perf_counter() - start > _SPIN_SECONDS:
+                time.sleep(_NAP_SECONDS)
+
+    def poll_all(self) -> None:
+        for number in (0, *(number for depth, number in self._streams if not depth)):
+            self.poll(number)
+
+    @property
+    def is_capturing(self) -> bool:
+        return self._depth > 0
 
     def wait(self, waiter: int, other: int) -> None:
         self._driver.cuEventRecord(self._order, self.stream(other))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlotext.backend.gpu.emit.conditions import CHOOSERS
+from hlotext.backend.gpu.emit.conditions import BRANCH_CHOOSERS, CHOOSERS, LOOP_CHOOSER
 from hlotext.backend.gpu.emit.functions import Function, Launch, Region
 from hlotext.backend.gpu.libraries.api import CudaError
 from hlotext.backend.gpu.program import Call, Program, launches_of
@@ -18,12 +18,15 @@ from hlotext.backend.gpu.runtime.device import Device
 from hlotext.backend.gpu.runtime.driver import COND_TYPE_IF, COND_TYPE_WHILE
 from hlotext.backend.gpu.runtime.queue import Queue
 from hlotext.backend.gpu.runtime.segments import Control, Segment, segments_of
+from hlotext.backend.gpu.runtime.stopping import StopWord
 from hlotext.backend.gpu.runtime.streams import Queued, Wait
 from hlotext.libraries import HostFunctionInto
 from hlotext.plan.steps import Branch, Copy, HostCall, Loop, Run, Space, Step, Stored, all_steps
 
 _MOST_GRAPHS = 64
 """For each segment. A pool hands a loop of calls the same few addresses again and again."""
+_MOST_UNSETTLED = 32
+"""Graphs from a long loop's on. Once the driver's queue is full, a launch is deaf to Ctrl-C."""
 
 
 class Loaded(NamedTuple):
@@ -58,6 +61,9 @@ class Runner:
         self._has_conditionals = (
             loaded.uses_graphs and "conditional-nodes" in loaded.program.target.features
         )
+        self._stop = StopWord(queue) if self._may_run_long(plan.steps) else None
+        self._long_segments: set[Segment] = set()
+        self._unsettled = 0
         self._choosers: dict[Function, int] = {}
         self._blocks: dict[int, list[Segment | Step]] = {}
         self._graphs: dict[Segment, dict[tuple[int, ...], int | None]] = {}
@@ -71,13 +77,37 @@ class Runner:
 
     def run(self, addresses: tuple[int, ...], count: int) -> None:
         """Those of so many arguments, and then of the results."""
+        try:
+            self._run(addresses, count)
+            if self._unsettled:
+                self._settle()
+        except BaseException:
+            if self._stop:
+                self._stop.stop()
+            raise
+
+    def _run(self, addresses: tuple[int, ...], count: int) -> None:
         graph = self._whole.get(addresses)
         if graph and self.marks is None:
             self.queue.replay(graph)
+            self._unsettled = 1 if self._stop else 0
             return
         self._addresses = addresses
         self._spaces |= {Space.ARGUMENT: addresses[:count], Space.RESULT: addresses[count:]}
         self._block(self._loaded.program.plan.steps)
+
+    def _may_run_long(self, steps: list[Step]) -> bool:
+        stoppable = self._loaded.program.stoppable
+        return any(
+            x.trip_count is None if isinstance(x, Loop) else x in stoppable
+            for x in all_steps(steps)
+        )
+
+    def _settle(self) -> None:
+        """Waits for long loops. It comes before whatever might wait for them inside the driver."""
+        if self._unsettled:
+            self.queue.poll(0)
+            self._unsettled = 0
 
     def _address(self, array: Stored) -> int:
         space, number, offset = array.place
@@ -86,10 +116,10 @@ class Runner:
     def _block(self, steps: list[Step]) -> None:
         if id(steps) not in self._blocks:
             self._blocks[id(steps)] = parts = segments_of(steps, self._has_conditionals)
+            segments = [x for x in parts if isinstance(x, Segment)]
             is_whole = steps is self._loaded.program.plan.steps and len(parts) == 1
-            self._graphs |= {
-                x: self._whole if is_whole else {} for x in parts if isinstance(x, Segment)
-            }
+            self._graphs |= {x: self._whole if is_whole else {} for x in segments}
+            self._long_segments.update(x for x in segments if self._may_run_long(x.steps))
         for part in self._blocks[id(steps)] if self.marks is None else steps:
             if isinstance(part, Segment):
                 self._segment(part)
@@ -116,6 +146,7 @@ class Runner:
         return branch.branches[int(not value) if branch.selector.nbytes == 1 else min(value, last)]
 
     def _read(self, scalar: Stored) -> int:
+        self._settle()
         value = np.zeros((), f"u{scalar.nbytes}")
         self.queue.download(value, self._address(scalar))
         return int(value)
@@ -127,12 +158,17 @@ class Runner:
         """
         graphs, key = self._graphs[segment], self._addresses
         if graphs.get(key) is None:
+            self._settle()
             is_wanted = self._loaded.uses_graphs and (key in graphs or segment.has_tests)
             if len(graphs) >= _MOST_GRAPHS and (oldest := graphs.pop(next(iter(graphs)))):
                 self.queue.discard(oldest)
             graphs[key] = self._capture(segment) if is_wanted else None
         if graph := graphs[key]:
             self.queue.replay(graph)
+            if self._unsettled or segment in self._long_segments:
+                self._unsettled += 1
+            if self._unsettled >= _MOST_UNSETTLED:
+                self._settle()
         elif segment.has_tests:
             self._block(segment.steps)
         else:
@@ -143,7 +179,7 @@ class Runner:
             return None
         try:
             if segment.has_tests and not self._choosers:
-                self._choosers = self._loaded.device.load(self, list(CHOOSERS.values()))
+                self._choosers = self._loaded.device.load(self, CHOOSERS)
             return self.queue.capture(functools.partial(self._issue, segment))
         except CudaError as error:
             if segment.has_tests:
@@ -170,31 +206,30 @@ class Runner:
         if isinstance(step, Branch):
             # All are decided first, since a branch may write where the selector was.
             conditions = [queue.new_condition() for _ in blocks]
+            chooser = BRANCH_CHOOSERS[step.selector.nbytes]
             for case, condition in enumerate(conditions):
-                self._decide(condition, step.selector, case, len(blocks) - 1)
+                self._decide(chooser, step.selector, condition, case, len(blocks) - 1)
             for condition, block in zip(conditions, blocks, strict=True):
                 with queue.conditional(condition, COND_TYPE_IF):
                     self._issue(block)
         elif step.trip_count is None:
             (test, body), condition = blocks, queue.new_condition()
+            assert self._stop
             self._issue(test)
-            self._decide(condition, step.goes_on)
+            self._decide(LOOP_CHOOSER, step.goes_on, condition, self._stop.address)
             with queue.conditional(condition, COND_TYPE_WHILE):
                 self._issue(body)
                 self._issue(test)
-                self._decide(condition, step.goes_on)
+                self._decide(LOOP_CHOOSER, step.goes_on, condition, self._stop.address)
         else:
             for _ in range(step.trip_count):
                 self._issue(blocks[1])
 
-    def _decide(self, condition: int, selector: Stored, case: int = 0, last: int = 1) -> None:
-        chooser, arguments = (
-            CHOOSERS[selector.nbytes],
-            [self._address(selector), condition, case, last],
-        )
-        self.queue.launch(0, self._choosers[chooser], chooser, arguments)
+    def _decide(self, chooser: Function, selector: Stored, *numbers: int) -> None:
+        self.queue.launch(0, self._choosers[chooser], chooser, [self._address(selector), *numbers])
 
     def _step(self, stream: int, step: Step) -> None:
+        self._settle()
         if isinstance(step, Copy):
             self.queue.copy(
                 stream, self._address(step.target), self._address(step.source), step.source.nbytes
@@ -209,6 +244,11 @@ class Runner:
             self._launch(stream, self._launches[step][: call.position])
             self._calls[step](stream, arrays + scratch)
             self._launch(stream, self._launches[step][call.position :])
+        elif self._stop and isinstance(step, Run) and step in self._loaded.program.stoppable:
+            [(launch, regions)] = self._launches[step]
+            self._launch(stream, [(launch._replace(numbers=(self._stop.address,)), regions)])
+            if not self.queue.is_capturing:
+                self.queue.poll(stream)
         else:
             assert isinstance(step, Run)
             self._launch(stream, self._launches[step])

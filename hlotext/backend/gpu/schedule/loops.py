@@ -12,7 +12,7 @@ from hlotext.backend.gpu.schedule.kinds import Persistent
 from hlotext.ir import ops
 from hlotext.libraries import is_host_call
 from hlotext.passes.fusion import roles
-from hlotext.plan.steps import HostCall, Loop, Run, all_steps
+from hlotext.plan.steps import HostCall, Loop, Run, Step, all_steps, blocks_of
 from hlotext.target import Target
 
 _MOST_STEPS = 150
@@ -26,6 +26,8 @@ _ONE_BLOCK_TURNS = 4
 """Blocks of one step that a single block does in about the time of a grid barrier."""
 _ON_CHIP_BYTES = 32 << 10
 """The rest of a multiprocessor's memory stays a cache, for what the loop only reads."""
+_MOST_UNSTOPPABLE_ROUNDS = 1 << 16
+"""At a few microseconds each, so many are over before anyone reaches for Ctrl-C."""
 
 
 class Geometry(Protocol):
@@ -55,6 +57,18 @@ def may_persist(loop: Loop) -> bool:
     sizes = [roles.dot_sizes(i) for body in bodies for i in body if isinstance(i.op, ops.Dot)]
     is_small = all(math.prod(size) <= _MOST_MULTIPLICATIONS for size in sizes)
     return is_small and not any(map(is_host_call, work))
+
+
+def may_run_long(loop: Loop) -> bool:
+    return _rounds(loop) > _MOST_UNSTOPPABLE_ROUNDS
+
+
+def _rounds(step: Step) -> float:
+    """With those of the loops inside it."""
+    inner = sum(_rounds(x) for block in blocks_of(step) for x in block)
+    if not isinstance(step, Loop):
+        return inner
+    return math.inf if step.trip_count is None else max(step.trip_count, 1) * max(inner, 1)
 
 
 def schedule_loop(launches: Sequence[Geometry], target: Target) -> Persistent | None:

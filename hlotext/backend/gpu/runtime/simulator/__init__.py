@@ -64,13 +64,20 @@ class SimulatedDevice(Device):
     ) -> None:
         self.target, self.model = target, Driver(target, is_checked)
         self.place, self._cards = f"process {os.getpid()}", cards
-        self._lock, self._failure = threading.RLock(), threading.local()
+        self._lock, self._failure = self.model.lock, threading.local()
         super().__init__()
 
     def open(self, library: Library) -> Api:
         model = self._model_of(library)
 
+        def query(stream: int) -> int:
+            with self._lock:
+                return self.model.cuStreamQuery(stream or None)
+
         def find(name: str) -> Any:
+            if name == "cuStreamQuery":  # ctypes would drop a Ctrl-C that meets a callback's start.
+                return query
+
             def call(*arguments: Any) -> int:
                 try:
                     with self._lock:

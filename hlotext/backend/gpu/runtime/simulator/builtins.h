@@ -24,6 +24,7 @@ void commit_copies();
 void simulator_wait_for_copies(int pending);
 UNCHECKED void cudaGraphSetConditional(unsigned long long handle, unsigned value) { *(unsigned*)handle = value; }
 }
+UNCHECKED static bool must_stop(long long word) { return *(const volatile unsigned*)word; }
 
 // Every NaN that a card's f32 arithmetic gives has all its low bits set.
 #define ALWAYS static inline __attribute__((always_inline))

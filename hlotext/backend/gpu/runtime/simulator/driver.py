@@ -19,9 +19,12 @@ from hlotext.backend.gpu import hardware
 from hlotext.backend.gpu.emit.functions import Function
 from hlotext.backend.gpu.runtime import driver as cuda
 from hlotext.backend.gpu.runtime.simulator import build
+from hlotext.backend.gpu.runtime.simulator.background import Background
 from hlotext.target import Target
 
 _NUMBERS = itertools.count(1)
+_QUERY_SECONDS = 0.1
+"""A query lingers, so that polling leaves Python's lock to the work."""
 
 
 class RefusalError(Exception):
@@ -58,6 +61,7 @@ class _Node:
     work: Callable[[], object] | None
     after: Sequence[_Node]
     number: int = field(default_factory=_NUMBERS.__next__)
+    is_done: bool = False
 
 
 @dataclass(eq=False)
@@ -92,12 +96,22 @@ def _in_order(last: Iterable[_Node]) -> list[_Node]:
     return list(order)
 
 
+def _run_once(nodes: Iterable[_Node]) -> None:
+    for node in nodes:
+        work, node.work, node.after = node.work, None, ()
+        if work:
+            work()
+        node.is_done = True
+
+
 class Driver(Handles):
     def __init__(self, target: Target, is_checked: bool) -> None:
         super().__init__()
         self._target, self._is_checked = target, is_checked
         self._streams: dict[int | None, _Point] = {None: _Point()}
         self._shared_limits: dict[int, int] = {}
+        self._background = Background()
+        self.lock = self._background.lock
         self.counts = collections.Counter[str]()
         """Of launches, downloads and the like, for tests."""
 
@@ -109,10 +123,9 @@ class Driver(Handles):
 
     def _finish(self, point: _Point) -> None:
         require(not point.graph, "a capture may not wait for the host")
-        for node in _in_order(point.last):
-            work, node.work, node.after = node.work, None, ()
-            if work:
-                work()
+        if not all(node.is_done for node in point.last):
+            self._background.wait()
+            _run_once(_in_order(point.last))
 
     def image_of(self, source: str, functions: Sequence[Function]) -> bytes:
         for x in functions:
@@ -183,11 +196,30 @@ class Driver(Handles):
     def cuMemsetD8Async(self, target: int, value: bytes, nbytes: int, stream: int) -> None:
         self.enqueue(stream, lambda: ctypes.memset(target, value[0], nbytes))
 
+    def cuMemHostAlloc(self, out: int, nbytes: int, flags: int) -> None:
+        memory = ctypes.create_string_buffer(b"\xff" * nbytes)
+        self.objects[ctypes.addressof(memory)] = memory, flags
+        ctypes.c_uint64.from_address(out).value = ctypes.addressof(memory)
+
+    def cuMemHostGetDevicePointer_v2(self, out: int, address: int, flags: int) -> None:
+        require(self.objects[address][1] & cuda.HOST_ALLOC_DEVICE_MAP, "the memory is not mapped")
+        ctypes.c_uint64.from_address(out).value = address
+
     def cuStreamCreate(self, out: int, flags: int) -> None:
         self._streams[self.new(out, None)] = _Point()
 
     def cuStreamSynchronize(self, stream: int) -> None:
         self._finish(self._streams[stream])
+
+    def cuStreamQuery(self, stream: int | None) -> int:
+        point = self._streams[stream]
+        require(not point.graph, "a capture may not be queried")
+        while self._background.wait(_QUERY_SECONDS):
+            nodes = _in_order(point.last)
+            if not any(node.work for node in nodes):
+                return 0
+            self._background.start(functools.partial(_run_once, nodes))
+        return cuda.NOT_READY
 
     def cuStreamWaitEvent(self, stream: int, event: int, flags: int) -> None:
         point, other = self._streams[stream], self.objects[event][1]
@@ -284,3 +316,4 @@ class Driver(Handles):
         self._streams[stream].last = [self.objects[x] for x in integers_at(nodes, count)]
 
     cuStreamDestroy_v2 = cuEventDestroy_v2 = cuGraphDestroy = cuGraphExecDestroy = Handles.destroy
+    cuMemFreeHost = Handles.destroy
