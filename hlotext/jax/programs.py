@@ -77,6 +77,10 @@ class JaxProgram:
         """A stub is right only for a program that agrees in this."""
         return f"hlotext {hlotext.__version__} {sorted(self.donated.items())}"
 
+    @property
+    def has_failed(self) -> bool:
+        return self.loaded.done() and self.loaded.exception() is not None
+
     def new_state(self) -> State:
         check, self.first_call = self.first_call, None
         return State(self, self.loaded.result().record, self._sizes, check and self._through(check))
@@ -130,6 +134,9 @@ class Programs:
         # Equal modules may have other functions for their callbacks.
         key = os.urandom(16).hex() if callbacks else hashlib.sha256(code).hexdigest()[:32]
         program = self._by_key.get(key)
+        if program is not None and program.has_failed:  # Its cause, such as a full disk, may pass.
+            self._by_key.pop(key, None)
+            program = None
         if program is None:
             program = self._by_key.setdefault(key, JaxProgram(name, code, callbacks, key))
         return program

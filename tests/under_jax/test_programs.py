@@ -223,7 +223,11 @@ def test_a_fault_in_the_compiler_goes_to_xla(stage, monkeypatch):
     monkeypatch.setattr(f"hlotext.{stage}", lambda *_: [][0])
     hlotext.jax.enable()
     with pytest.warns(RuntimeWarning, match=r"(?s)IndexError.*HLOTEXT_DUMP=DIR"):
-        assert jax.jit(lambda x: x * 7)(6) == 42
+        assert int(jax.jit(lambda x: x * 7)(6)) == 42
+    monkeypatch.undo()
+    hlotext.jax.enable(fallback=False)
+    jax.clear_caches()
+    assert int(jax.jit(lambda x: x * 7)(6)) == 42
 
 
 def test_dumps_have_source_lines_and_run(monkeypatch, tmp_path):
