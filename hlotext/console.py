@@ -20,7 +20,8 @@ def _has_colour(stream: Any) -> bool:
 
 
 def tell(message: str) -> None:
-    sys.stdout.flush()  # In one log, the two streams then keep their order.
+    with contextlib.suppress(OSError):  # The command reports that when it ends.
+        print(end="", flush=True)  # In one log, the two streams then keep their order.
     print(message, file=sys.stderr)
 
 
