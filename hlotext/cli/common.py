@@ -90,7 +90,7 @@ def run_command(command: Callable[[], int]) -> int:
             stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         status = command()
-        sys.stdout.flush()
+        print(end="", flush=True)  # Unlike `flush`, it allows for a closed standard output.
         return status
     except HloError as error:
         report_error(error)
