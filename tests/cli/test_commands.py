@@ -222,3 +222,9 @@ def test_expect(stored, status, message, tmp_path):
     np.savez(tmp_path / "case", arg0=ONES, **stored)
     done = command("hlorun", ADD, "--expect=case.npz", cwd=tmp_path, status=status)
     assert message in done.stderr
+
+
+def test_a_plain_run_loads_no_slow_library():
+    done = command("hlorun", "examples/softmax.hlo", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "llvmlite" in loaded and not loaded & {"ml_dtypes", "scipy", "jax", "jaxlib", "rich"}

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from functools import reduce
 
-import ml_dtypes
+import numpy as np
 
 from hlotext.ir import dtypes, ops
 from hlotext.ir.emitter import Emitter
@@ -79,7 +79,7 @@ class OnlineSoftmax:
 
     def _shift(self, b: Emitter, peak: Instruction) -> Instruction:
         """Finite, so that keys that are all masked with -inf so far have weights of 0, not NaN."""
-        return b.binary(ops.Maximum(), peak, float(ml_dtypes.finfo(self._wide.numpy).min))
+        return b.binary(ops.Maximum(), peak, float(np.finfo(self._wide.numpy).min))
 
     def _zeros(self, b: Emitter, total: Sum) -> Instruction:
         return b.full(0, sum_type(total), [x.size for x in labels_of(self._softmax, total)])
