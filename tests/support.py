@@ -7,8 +7,10 @@ import glob
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -144,6 +146,20 @@ def assert_agrees_with_interpreter(module, device, **options):
     assert_same(
         compile_for(module, device, **options)(*args), hlotext.compile(module, "interpreter")(*args)
     )
+
+
+def output_after_ctrl_c(script):
+    """The script prints a line when its endless work begins. This is what it prints after that."""
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdout=subprocess.PIPE, cwd=ROOT
+    ) as child:
+        try:
+            child.stdout.readline()
+            time.sleep(0.3)
+            child.send_signal(signal.SIGINT)
+            return child.communicate(timeout=30)[0]
+        finally:
+            child.kill()
 
 
 def listed(items):

@@ -14,7 +14,7 @@ from hlotext.ir.module import Computation, Instruction, Module
 from hlotext.ir.shapes import AnyShape, Shape, TupleShape, data_leaves
 from hlotext.passes import cost
 from hlotext.passes.fusion import roles
-from hlotext.runtime.executable import nest
+from hlotext.runtime.executable import nest, unnest
 
 MAX_STEPS = 2_000_000
 """A few lines of calls that each call the next one twice would take any time."""
@@ -54,8 +54,8 @@ class Liveness:
         results = self._walk(entry, arguments)
         self.steps = self.steps or [(entry, entry.root)]
         donated = {alias.argument for alias in array_aliases(module)}
-        kept = [x for n, x in enumerate(_flat(arguments)) if n not in donated]
-        for buffer in _flat((tuple(kept), results, *self._constants.values())):
+        kept = [x for n, x in enumerate(unnest(arguments)) if n not in donated]
+        for buffer in unnest((tuple(kept), results, *self._constants.values())):
             buffer.last = len(self.steps)
         self._take_in_place()
         # A constant of one element is part of the code.
@@ -89,7 +89,7 @@ class Liveness:
         return nest(shape, iter(made))
 
     def _step(self, owner: Computation, i: Instruction, reads: Tree) -> None:
-        for buffer in _flat(reads):
+        for buffer in unnest(reads):
             buffer.last = len(self.steps)
         self.steps.append((owner, i))
 
@@ -135,7 +135,7 @@ class Liveness:
 
     def _loop(self, owner: Computation, i: Instruction, op: ops.While, start: Tree) -> Tree:
         now, state = len(self.steps), []
-        for old, is_invariant in zip(_flat(start), _invariants(op.body), strict=True):
+        for old, is_invariant in zip(unnest(start), _invariants(op.body), strict=True):
             state.append(old if is_invariant else Buffer(i, owner, old.shape, now, now, old))
         self.buffers += [x for x in state if x.maker is i and x.first == now]
         self._step(owner, i, start)
@@ -150,15 +150,9 @@ class Liveness:
         now = len(self.steps)
         self._step(owner, i, operands[0])
         results = [self._walk(c, [x]) for c, x in zip(i.op.callees, operands[1:], strict=True)]
-        result = max(results, key=lambda tree: sum(x.nbytes for x in _flat(tree) if x.first > now))
+        result = max(results, key=lambda tree: sum(x.nbytes for x in unnest(tree) if x.first > now))
         self._step(owner, i, result)
         return result
-
-
-def _flat(tree: Tree) -> list[Buffer]:
-    if isinstance(tree, tuple):
-        return [buffer for element in tree for buffer in _flat(element)]
-    return [] if tree is None else [tree]
 
 
 def _invariants(body: Computation) -> list[bool]:

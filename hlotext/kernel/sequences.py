@@ -22,15 +22,11 @@ from hlotext.passes.fusion import roles
 from hlotext.passes.fusion.in_place import update_chains
 from hlotext.passes.loops import state
 from hlotext.passes.order import running_order
-from hlotext.runtime.executable import nest
+from hlotext.runtime.executable import nest, unnest
 from hlotext.target import Target
 
 Tree = Any
 """A buffer, or a tuple of trees."""
-
-
-def _flat(tree: Tree) -> list[Buffer]:
-    return [x for part in tree for x in _flat(part)] if isinstance(tree, tuple) else [tree]
 
 
 class SequenceLowering:
@@ -163,7 +159,7 @@ class SequenceLowering:
 
         def block(computation: Computation, argument: Tree) -> Block[Parallel]:
             def write() -> None:
-                ends = _flat(self._computation(computation, [argument]))
+                ends = unnest(self._computation(computation, [argument]))
                 for end, result in zip(ends, results, strict=True):
                     self._copy(end, result)
 

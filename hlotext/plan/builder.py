@@ -33,7 +33,7 @@ from hlotext.plan.steps import (
     Step,
     Stored,
 )
-from hlotext.runtime.executable import nest
+from hlotext.runtime.executable import nest, unnest
 from hlotext.runtime.memory import aligned_block
 
 _LINE_BYTES = 64
@@ -47,12 +47,6 @@ Operand = tuple[Instruction, int]
 """One of the arrays in an instruction's operands."""
 _MOST_PAIRS = 600
 """Of a kernel's inputs and outputs, each of which is searched for a way to share memory."""
-
-
-def _flat(tree: Tree) -> list[Stored]:
-    if isinstance(tree, tuple):
-        return [array for element in tree for array in _flat(element)]
-    return [] if tree is None else [tree]
 
 
 def _renamed(tree: Tree, names: dict[Stored, Stored]) -> Tree:
@@ -82,7 +76,7 @@ class PlanBuilder:
             for number, (name, leaf) in enumerate(shapes)
         ]
         flat = iter(arguments)
-        results = _flat(self._computation(entry, [nest(p.shape, flat) for p in entry.parameters]))
+        results = unnest(self._computation(entry, [nest(p.shape, flat) for p in entry.parameters]))
         self._plan.donated = taken = dict(donated)
         for number, x in enumerate(self._copy_all(results)):
             final = self._copy(x)
@@ -149,7 +143,7 @@ class PlanBuilder:
                 return self._conditional(i, op, operands)
         if self._routines.is_on_host(i):
             outputs = [self._new(i.name, leaf.nbytes) for leaf in data_leaves(i.shape)]
-            inputs = _flat(tuple(operands))
+            inputs = unnest(tuple(operands))
             self._step(
                 HostCall(i, inputs, outputs, self._scratch(i, self._routines.host_scratch(i))),
                 inputs,
@@ -201,7 +195,7 @@ class PlanBuilder:
         if count and is_doubled:
             count, is_odd = divmod(count, 2)
             start = self._computation(op.body, [start]) if is_odd else start
-        starts = _flat(start)
+        starts = unnest(start)
         changing = [n for n, changes in enumerate(_changing(i)) if changes]
         before = {n: self._copy(starts[n]) for n in changing}
         self._loops.append((self._now, []))
@@ -224,7 +218,7 @@ class PlanBuilder:
 
         def one_round() -> dict[int, Stored]:
             after = self._computation(op.body, [whole(state)])
-            ends = _flat(self._computation(op.body, [after]) if is_doubled else after)
+            ends = unnest(self._computation(op.body, [after]) if is_doubled else after)
             waiting = self._copy_all([ends[n] for n in changing])
             return {
                 n: _join(state[n], self._copy(x)) for n, x in zip(changing, waiting, strict=True)
@@ -253,7 +247,7 @@ class PlanBuilder:
 
     def _conditional(self, i: Instruction, op: ops.Conditional, operands: list[Tree]) -> Tree:
         selector, results = operands[0], list[Stored]()
-        owned = self._hand_over(i, _flat(tuple(operands[1:])))
+        owned = self._hand_over(i, unnest(tuple(operands[1:])))
         self._read([selector, *owned.values()])
         self._now += 2
 
@@ -261,7 +255,7 @@ class PlanBuilder:
             own = {x: self._successor(copy) for x, copy in owned.items()}
             self._now += 2
             argument = _renamed(argument, own)
-            waiting = self._copy_all(_flat(self._computation(computation, [argument])))
+            waiting = self._copy_all(unnest(self._computation(computation, [argument])))
             ends = [self._copy(x) for x in waiting]
             for earlier, end in zip(results, ends, strict=False):
                 _join(earlier, end)

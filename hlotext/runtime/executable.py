@@ -119,6 +119,13 @@ def nest(shape: AnyShape, arrays: Iterator[Any]) -> Any:
     return tuple([nest(element, arrays) for element in shape.elements])
 
 
+def unnest(tree: Any) -> list[Any]:
+    """The arrays that `nest` took."""
+    if isinstance(tree, tuple):
+        return [array for element in tree for array in unnest(element)]
+    return [] if tree is None else [tree]
+
+
 def _named(name: str, shape: AnyShape) -> Iterator[tuple[str, Shape]]:
     if not isinstance(shape, Shape):
         for index, element in enumerate(shape.elements):

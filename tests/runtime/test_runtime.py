@@ -6,15 +6,13 @@ import gc
 import mmap
 import os
 import pickle
-import signal
 import subprocess
 import sys
-import time
 
 import ml_dtypes
 import numpy as np
 import pytest
-from support import ROOT, assert_same, compile_for, entry, run, whole_numbers
+from support import ROOT, assert_same, compile_for, entry, output_after_ctrl_c, run, whole_numbers
 
 import hlotext
 from hlotext import cache
@@ -238,16 +236,7 @@ try:
     run(1)
 except KeyboardInterrupt:
     print(run(2))"""
-    with subprocess.Popen(
-        [sys.executable, "-c", script], stdout=subprocess.PIPE, cwd=ROOT
-    ) as child:
-        try:
-            child.stdout.readline()
-            time.sleep(0.3)
-            child.send_signal(signal.SIGINT)
-            assert child.communicate(timeout=30)[0] == b"2\n"
-        finally:
-            child.kill()
+    assert output_after_ctrl_c(script) == b"2\n"
 
 
 def test_too_little_memory_is_an_error(device):

@@ -1,13 +1,8 @@
 """Loops as JAX writes them are single kernels, and give the interpreter's results."""
 
-import signal
-import subprocess
-import sys
-import time
-
 import numpy as np
 import pytest
-from support import EAGER, GOLDEN, compile_for, flat
+from support import EAGER, GOLDEN, compile_for, flat, output_after_ctrl_c
 
 import hlotext
 from hlotext.compiler import compilation_of
@@ -106,11 +101,4 @@ try:
     run(np.where(np.arange(x.size) == {row}, np.inf, x))
 except KeyboardInterrupt:
     print(run(x)[{row}])"""
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as child:
-        try:
-            child.stdout.readline()
-            time.sleep(0.3)
-            child.send_signal(signal.SIGINT)
-            assert child.communicate(timeout=60)[0] == b"2.0\n"
-        finally:
-            child.kill()
+    assert output_after_ctrl_c(script) == b"2.0\n"
