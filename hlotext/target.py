@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Protocol
 
+LINE_BYTES = 64
+"""Of a cache line, on nearly every processor."""
+
 
 class Element(Protocol):
     @property
@@ -75,6 +78,11 @@ class Target:
     @property
     def has_few_registers(self) -> bool:
         return self.registers < 32
+
+    @property
+    def widens_bf16(self) -> bool:
+        """Whether to keep it as f32 while it is in the cache. AVX-512 and GPUs pack it cheaply."""
+        return not self.warp and self.vector_bytes < 64
 
     @property
     def row_bytes(self) -> int:

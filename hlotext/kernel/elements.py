@@ -122,6 +122,8 @@ def _unguarded_if_inside(request: Request) -> Request:
 
 
 def load(buffer: Buffer, dtype: DType, offset: Index, guard: Expr = TRUE) -> Value:
+    if values.is_widened(buffer, dtype):
+        return values.from_widened(Load(buffer, offset, guard))
     count = values.part_count(dtype)
     parts = [Load(buffer, offset * count + part, guard) for part in range(count)]
     return values.from_storage(parts, dtype)

@@ -15,6 +15,7 @@ The ops of an Apply, which every backend renders:
                             to 0; pred converts to 0 or 1, and nothing converts to pred
     bitcast                 between types of one width
     from_half to_half       u16 bits to f32, and f32 to u16 bits rounded to nearest even
+    round_bf16              on the u32 bits of an f32: to nearest even, with the low half cleared
     fma                     a * b + c, fused where the target has it
     sqrt floor ceil trunc round_even copysign, and those in MATH, as in C
 """

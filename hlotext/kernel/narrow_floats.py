@@ -72,10 +72,10 @@ def round_to(x: Expr, dtype: DType, from_arithmetic: bool = False) -> tuple[Expr
     """
     if dtype is BF16:
         bits = x.bitcast(U32)
-        rounded = select((bits & 0x10000).ne(0), bits + 0x8000, bits + 0x7FFF)  # Ties go to even.
         if not from_arithmetic:
-            rounded = select(is_nan(x), bits | 0x400000, rounded)
-        return (rounded & 0xFFFF0000).bitcast(F32), (rounded >> 16).to(U16)
+            bits = select(is_nan(x), bits & 0xFFFF0000 | 0x400000, bits)
+        rounded = call("round_bf16", bits)
+        return rounded.bitcast(F32), (rounded >> 16).to(U16)
     code: Expr
     if dtype is F16:
         code = Apply("to_half", U16, (x,))

@@ -157,6 +157,17 @@ class Nest:
     def loads(self) -> list[Load]:
         return [n for n in (*self.point_nodes, *self.result_nodes) if isinstance(n, Load)]
 
+    def may_overwrite(self, source: Buffer, output: Buffer) -> bool:
+        """Whether each element of the source is read only by the point that then writes it."""
+        if output.nbytes != source.nbytes or output.dtype.nbytes != source.dtype.nbytes:
+            return False
+        for stores, nodes in ((self.stores, self.point_nodes), (self.results, self.result_nodes)):
+            written = [store.index for store in stores if store.buffer is output]
+            loads = [node for node in nodes if isinstance(node, Load) and node.buffer is source]
+            if any(load.index not in written for load in loads):
+                return False
+        return True
+
     def indexes(self) -> list[Index]:
         nodes = (*self.point_nodes, *self.result_nodes)
         read = [node.index for node in nodes if isinstance(node, Load | IndexValue)]
@@ -342,20 +353,11 @@ class Kernel:
         return print_kernel(self)
 
     def may_share(self, output: Buffer, source: Buffer) -> bool:
-        """Whether the output can take the input's memory: each element is read only by the point
-        that then overwrites it."""
-        if output.nbytes != source.nbytes or output.dtype.nbytes != source.dtype.nbytes:
-            return False
+        """Whether the output can take the input's memory."""
         readers = self.read.get(source, [])
         if self.has_loops or len(readers) != 1 or not isinstance(nest := readers[0], Nest):
             return False
-        levels = [(nest.stores, nest.point_nodes), (nest.results, nest.result_nodes)]
-        for stores, nodes in levels:
-            written = [store.index for store in stores if store.buffer is output]
-            loads = [node for node in nodes if isinstance(node, Load) and node.buffer is source]
-            if any(load.index not in written for load in loads):
-                return False
-        return True
+        return nest.may_overwrite(source, output)
 
 
 def stage_loads(stage: Stage) -> list[Load]:

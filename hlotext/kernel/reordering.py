@@ -23,6 +23,8 @@ from hlotext.passes.queries import other_axes
 
 
 def stores_of(buffer: Buffer, dtype: DType, offset: Index, value: Value) -> tuple[Store, ...]:
+    if values.is_widened(buffer, dtype):
+        return (Store(buffer, offset, values.number(value)),)
     parts = values.to_storage(value, dtype)
     return tuple(Store(buffer, offset * len(parts) + n, part) for n, part in enumerate(parts))
 

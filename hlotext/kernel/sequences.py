@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hlotext.ir import ops
-from hlotext.ir.dtypes import PRED, U32
-from hlotext.ir.module import Computation, Instruction
+from hlotext.ir.dtypes import BF16, F32, PRED, U32
+from hlotext.ir.module import Computation, Instruction, callees_first
 from hlotext.ir.shapes import Shape
 from hlotext.kernel.expr import Expr, Load, minimum
 from hlotext.kernel.index import ZERO
@@ -22,6 +22,7 @@ from hlotext.passes.fusion import roles
 from hlotext.passes.fusion.in_place import update_chains
 from hlotext.passes.loops import state
 from hlotext.passes.order import running_order
+from hlotext.passes.queries import CONTROL_FLOW
 from hlotext.runtime.executable import nest, unnest
 from hlotext.target import Target
 
@@ -40,9 +41,14 @@ class SequenceLowering:
         self._in_place: set[Instruction] = set()
         self._row_count = 1
         """In a loop, an array that has no equal share for each of this many rows is uniform."""
+        self._widens = False
+        """Whether bf16 passes between stages as f32. Not where arrays are copied as they are."""
 
     def lower(self, fusion: Instruction) -> None:
         self._outputs = {(fusion, n): x for n, x in enumerate(self._kernel.outputs)}
+        inside = [i for c in callees_first([roles.body_of(fusion)]) for i in c.instructions]
+        copies = any(type(i.op) in CONTROL_FLOW | roles.UPDATING for i in inside)
+        self._widens = self._target.widens_bf16 and not copies
         self._fusion(fusion, self._kernel.inputs)
 
     def _fusion(self, fusion: Instruction, operands: Sequence[Buffer]) -> Tree:
@@ -107,6 +113,7 @@ class SequenceLowering:
             Role.UNIFORM if self._is_uniform(shape.size) else Role.LOCAL,
             self._kernel.locals,
         )
+        shape = shape.with_dtype(F32) if self._widens and shape.dtype is BF16 else shape
         locals_.append(buffer_for(f"{role.value}{len(locals_)}", shape, role))
         return locals_[-1]
 

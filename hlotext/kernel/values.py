@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hlotext.ir import dtypes
 from hlotext.ir.attributes import Array
-from hlotext.ir.dtypes import F32, F64, PRED, S8, U8, DType
+from hlotext.ir.dtypes import BF16, F32, F64, PRED, S8, U8, U16, U32, DType
 from hlotext.ir.shapes import Shape
 from hlotext.kernel import narrow_floats
 from hlotext.kernel.expr import Const, Expr, maximum, minimum, select
@@ -54,6 +54,15 @@ def part_count(dtype: DType) -> int:
 
 def buffer_for(name: str, shape: Shape, role: Role) -> Buffer:
     return Buffer(name, storage_type(shape.dtype), shape.size * part_count(shape.dtype), role)
+
+
+def is_widened(buffer: Buffer, dtype: DType) -> bool:
+    """Whether it holds bf16 values as f32, so that they need no packing and unpacking."""
+    return dtype is BF16 and buffer.dtype is F32
+
+
+def from_widened(x: Expr) -> Narrow:
+    return Narrow(x, (x.bitcast(U32) >> 16).to(U16))
 
 
 def number(value: Value) -> Expr:

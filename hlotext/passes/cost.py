@@ -24,7 +24,7 @@ OP_CYCLES = 0.4
 """For one simple op on a vector: a core starts two or three of them in a cycle."""
 BYTES_PER_CYCLE = 12
 """What one core streams from its outer caches."""
-DIVISION, ROOT, GATHER, TRANSCENDENTAL = 6, 8, 10, 20
+BF16_ROUNDING, DIVISION, ROOT, GATHER, TRANSCENDENTAL = 4, 6, 8, 10, 20
 """As numbers of simple ops, from their throughput on AVX2."""
 _COMPLEX = 6
 """The real ops of a complex product."""

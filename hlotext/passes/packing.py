@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from hlotext.ir import ops
+from hlotext.ir.attributes import Dims
 from hlotext.ir.dtypes import F32, F64
 from hlotext.ir.module import Instruction, Module
 from hlotext.passes.dce import eliminate_dead_code
@@ -30,34 +31,32 @@ def pack_constant_weights(module: Module, target: Target) -> bool:
             or weights.dtype not in (F32, F64)
         ):
             return None
-        width, (column, summed) = target.micro_tile_width(weights.dtype), axes
+        width, (batch, summed, column) = target.micro_tile_width(weights.dtype), axes
         if array.shape[column] % width:
             return None
+        order, first, last = (*batch, *summed, column), len(batch), array.ndim - 1
         if (weights, axes) not in packed:
-            rows = array.transpose(*summed, column)
-            panels = np.moveaxis(rows.reshape(*rows.shape[:-1], -1, width), -2, 0)
+            rows = array.transpose(order)
+            panels = np.moveaxis(rows.reshape(*rows.shape[:-1], -1, width), last, first)
             packed[weights, axes] = b.constant(np.ascontiguousarray(panels))
-        rank = len(summed)
-        columns_last = b.transpose(packed[weights, axes], (*range(1, rank + 1), 0, rank + 1))
-        unpacked = b.reshape(columns_last, [array.shape[axis] for axis in (*summed, column)])
-        return b.emit(op, root.shape, x, b.transpose(unpacked, inverse((*summed, column))))
+        back = (*range(first), *range(first + 1, last + 1), first, last + 1)
+        columns_last = b.transpose(packed[weights, axes], back)
+        unpacked = b.reshape(columns_last, [array.shape[axis] for axis in order])
+        return b.emit(op, root.shape, x, b.transpose(unpacked, inverse(order)))
 
     if changed := rules(module):
         eliminate_dead_code(module)
     return changed
 
 
-def _axes(op: ops.Op, rank: int) -> tuple[int, tuple[int, ...]] | None:
-    """The right operand's one free axis, and those that are summed in the order of their loops."""
+def _axes(op: ops.Op, rank: int) -> tuple[Dims, Dims, int] | None:
+    """The right operand's batch, its summed axes in the order of their loops, its one free axis."""
     if isinstance(op, ops.Dot):
-        free = other_axes(rank, op.rhs_contracting_dims)
-        return (
-            (free[0], op.rhs_contracting_dims) if len(free) == 1 and not op.rhs_batch_dims else None
-        )
+        batch, summed = op.rhs_batch_dims, op.rhs_contracting_dims
+        free = other_axes(rank, batch, summed)
+        return (batch, summed, free[0]) if len(free) == 1 else None
     assert isinstance(op, ops.Convolution)
-    at, is_grouped = op.dim_labels, op.feature_group_count * op.batch_group_count > 1
-    return (
-        None
-        if is_grouped
-        else (at.kernel_output_feature, (*at.kernel_spatial, at.kernel_input_feature))
-    )
+    at = op.dim_labels
+    if op.feature_group_count * op.batch_group_count > 1:
+        return None
+    return (), (*at.kernel_spatial, at.kernel_input_feature), at.kernel_output_feature

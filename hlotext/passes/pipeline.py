@@ -37,6 +37,7 @@ from hlotext.passes.fusion.nests import fuse_loops
 from hlotext.passes.fusion.rows import fuse_rows
 from hlotext.passes.loops.batch_major import put_batches_first
 from hlotext.passes.loops.batches import carry_flags
+from hlotext.passes.loops.counters import use_counter_ranges
 from hlotext.passes.loops.invariant_motion import hoist_invariants
 from hlotext.passes.loops.simplify import simplify_conditionals, simplify_loops
 from hlotext.passes.loops.trip_counts import annotate_trip_counts
@@ -47,6 +48,7 @@ from hlotext.passes.queries import has_dynamic_shapes
 from hlotext.passes.rewriter import RuleSet
 from hlotext.passes.streaming import stream_softmax
 from hlotext.passes.tuple_simplifier import simplify_tuples
+from hlotext.passes.winograd import use_winograd
 from hlotext.target import Target
 
 Observer = Callable[[str, Module], None]
@@ -133,6 +135,7 @@ PASSES = {
         Pass("dce", "Remove what nothing needs", eliminate_dead_code, keeps_dynamic_sizes=True),
         Pass("simplify-conditional", "Inline branches that are decided", simplify_conditionals),
         Pass("simplify-while-loops", "Drop constant and unused loop state", simplify_loops),
+        Pass("while-loop-counters", "Decide tests on a loop's counter", use_counter_ranges),
         Pass("while-loop-flags", "Carry which rows of a batched loop go on", carry_flags),
         Pass(
             "while-loop-batch-major",
@@ -155,6 +158,12 @@ PASSES = {
             "convolution-layout",
             "Keep features last between convolutions",
             put_features_last,
+            takes_target=True,
+        ),
+        Pass(
+            "winograd",
+            "Give 3x3 convolutions with constant weights fewer products",
+            use_winograd,
             takes_target=True,
         ),
         Pass(
@@ -206,7 +215,12 @@ _LOWERING = [
 _CLEAN_UP = ["tuple-simplifier", "algsimp", "constant-folding", "cse", "dce"]
 _RESTRUCTURING = [
     *("simplify-conditional", "simplify-while-loops", "while-loop-unroller"),
-    *("while-loop-invariant-code-motion", "unused-eigenvectors", "sort-keys"),
+    *(
+        "while-loop-counters",
+        "while-loop-invariant-code-motion",
+        "unused-eigenvectors",
+        "sort-keys",
+    ),
 ]
 _SHORT_NAMES = {"licm": "while-loop-invariant-code-motion", "inline": "call-inliner"}
 
@@ -272,7 +286,7 @@ class Pipeline:
         return self.module
 
     def run_until_fusion(self) -> None:
-        self.run([*_LOWERING, *_CLEAN_UP])
+        self.run([*_LOWERING, "while-loop-counters", *_CLEAN_UP])
         # Before invariants are hoisted, a batched loop's test is still plain to see in its body.
         if self.run(["while-loop-flags", "while-loop-batch-major"]):
             self.run(_CLEAN_UP)
@@ -288,7 +302,7 @@ class Pipeline:
         if self.run(["optimization-barrier-expander", "gemm-rewriter"]):
             self.run(["tuple-simplifier", "dce"])
         # After the last clean-up, which would unroll its loop and move its broadcasts.
-        self.run(["convolution-layout", "online-softmax"])
+        self.run(["convolution-layout", "winograd", "online-softmax"])
         self.run(["while-loop-trip-count-annotator", "weight-packing", "unique-names"])
 
     def run(self, passes: Sequence[str | UserPass]) -> bool:

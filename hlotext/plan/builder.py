@@ -35,9 +35,8 @@ from hlotext.plan.steps import (
 )
 from hlotext.runtime.executable import nest, unnest
 from hlotext.runtime.memory import aligned_block
+from hlotext.target import LINE_BYTES
 
-_LINE_BYTES = 64
-"""A cache line, and the widest vector."""
 _LEAST_ALIGNED_BYTES = 1024
 """A smaller constant stays in the first-level cache, where a load across lines costs little."""
 
@@ -274,7 +273,7 @@ class PlanBuilder:
 def _aligned(array: Array) -> Array:
     """In row-major order, and if it is large on a cache line, so that no vector load spans two."""
     if array.nbytes < _LEAST_ALIGNED_BYTES or (
-        array.flags.c_contiguous and not array.ctypes.data % _LINE_BYTES
+        array.flags.c_contiguous and not array.ctypes.data % LINE_BYTES
     ):
         return np.asarray(array, order="C")
     block, offset = aligned_block(array.nbytes)

@@ -13,9 +13,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hlotext.ir import ops
+from hlotext.ir.dtypes import BF16
 from hlotext.ir.module import Computation, Instruction
 from hlotext.ir.shapes import Shape
-from hlotext.passes.cost import weight
+from hlotext.passes.cost import BF16_ROUNDING, weight
 from hlotext.passes.fusion import roles
 from hlotext.passes.fusion.in_place import viewed
 from hlotext.passes.queries import ELEMENTWISE
@@ -40,6 +41,8 @@ _LEAST_COLUMN = 256
 _MAX_DIVISIONS = 256
 """In one index. Each reshape between transposes multiplies them, and the time to compile too."""
 _WHOLE_ARRAY = roles.UPDATING | {ops.Sort}
+_ROUNDING = (ops.Add, ops.Subtract, ops.Multiply)
+"""Of the ops that round, those that are otherwise cheap."""
 _SAME_INDEX = ELEMENTWISE | {ops.Reshape, ops.BitcastConvert}
 
 
@@ -94,6 +97,8 @@ class Anchors:
             if i not in self._kernel_ops or roles.has_own_loop(i) or type(i.op) in _WHOLE_ARRAY:
                 continue
             cost, bytes_read, arrays = weight(i), 0, frozenset[Instruction]()
+            if self._target.widens_bf16 and type(i.op) in _ROUNDING and i.dtype is BF16:
+                cost += BF16_ROUNDING
             for x in dict.fromkeys(i.operands):
                 again = found.get(x)
                 is_shared = len(users[x]) > 1 or x.array.size < i.array.size

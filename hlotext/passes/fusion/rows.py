@@ -22,7 +22,7 @@ from hlotext.passes.fusion.row_locality import (
 )
 from hlotext.passes.loops.state import Loop
 from hlotext.passes.queries import control_computations
-from hlotext.target import Target
+from hlotext.target import LINE_BYTES, Target
 
 _MAX_NESTS = 16
 """A transformer's longest run, from a normalisation's gradient, has about ten."""
@@ -36,8 +36,6 @@ _SMALL = 2048
 """Elements. A GPU runs nests up to this size in one block, because a launch costs more."""
 _WORTH_SHARING = 32 << 10
 """A smaller array is still in the first-level cache when a second kernel reads it."""
-_LINE_BYTES = 64
-"""Of the caches of nearly every processor."""
 _MAX_SIZE = 1000
 """Instructions, which all go into one function. LLVM's time grows faster than its length."""
 
@@ -172,7 +170,7 @@ class RowFusion(Graph[Rows]):
         if self._target.warp or not isinstance(roles.body_of(i).root.op, ops.Concatenate):
             return False
         parts = len(roles.body_of(i).root.operands)
-        return self._target.l2_bytes < rows.nbytes <= rows.count * parts * _LINE_BYTES
+        return self._target.l2_bytes < rows.nbytes <= rows.count * parts * LINE_BYTES
 
     def describe(self, group: Group[Rows]) -> tuple[str, Mapping[str, Any]] | None:
         rows = group.info

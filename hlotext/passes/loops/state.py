@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from hlotext.ir import ops
 from hlotext.ir.emitter import Emitter, State
@@ -87,8 +88,20 @@ def variables_read(roots: Sequence[Instruction], seen: set[Instruction]) -> set[
 _MIRRORED = {"LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE", "NE": "NE", "EQ": "EQ"}
 
 
+class Counter(NamedTuple):
+    variable: int
+    first: int
+    step: int
+    rounds: int
+
+
 def trip_count(instruction: Instruction) -> int | None:
-    """Known where a counter goes from a constant to a constant in equal steps, and never wraps."""
+    counter = counter_of(instruction)
+    return counter.rounds if counter else None
+
+
+def counter_of(instruction: Instruction) -> Counter | None:
+    """One that goes from a constant to a constant in equal steps, and never wraps."""
     loop = Loop.of(instruction)
     if loop is None or not isinstance((test := loop.condition.root).op, ops.Compare):
         return None
@@ -102,8 +115,9 @@ def trip_count(instruction: Instruction) -> int | None:
     if first is None or last is None or not step:
         return None
     count = _rounds(first, last, step, direction)
-    fits = count is not None and counter.dtype.min <= first + count * step <= counter.dtype.max
-    return count if fits else None
+    if count is None or not counter.dtype.min <= first + count * step <= counter.dtype.max:
+        return None
+    return Counter(index, first, step, count)
 
 
 def _constant(loop: Loop, value: Instruction) -> int | None:

@@ -16,16 +16,17 @@ from hlotext.backend.cpu.schedule.products import TiledProduct
 from hlotext.backend.cpu.schedule.rows import RowBlocks
 from hlotext.backend.cpu.schedule.stages import Leaf, block_cycles, round_cycles
 from hlotext.kernel.expr import Expr
-from hlotext.kernel.program import Block, Branch, Loop, Role, all_stages, volume
+from hlotext.kernel.program import Block, Branch, Buffer, Loop, all_stages, volume
 
 
 def emit_row_blocks(worker: Worker, phase: RowBlocks) -> None:
     e, f, rows = worker.e, worker.f, list(phase.grid.sizes)
     count, all_rows = volume(rows), Grid({axis: axis.extent for axis in rows})
-    split = [b for b in phase.locals if b.role is Role.LOCAL]
-    memory = {b: worker.private(b.nbytes // count * phase.block) for b in split}
+    memory: dict[Buffer, Value] = {}
+    for group in phase.locals:
+        memory |= dict.fromkeys(group, worker.private(group[0].nbytes // count * phase.block))
     e.block_bytes = {b: b.nbytes // count * phase.block for b in e.pointers if b.size % count == 0}
-    e.pointers.update({b: worker.private(b.nbytes) for b in phase.locals if b not in memory})
+    e.pointers.update({b: worker.private(b.nbytes) for b in phase.uniforms})
     emitter = _StageEmitter(worker, phase.stages)
     for task in worker.tasks():
         e.bind_axis(phase.part, task)

@@ -181,11 +181,30 @@ class Evaluator:
         """The innermost loop's terms and the constant are added last, as an instruction can."""
         f, type_, innermost = self.f, scalar_type(buffer.dtype), next(reversed(self.counters), None)
         inner = {atom: c for atom, c in index.terms.items() if innermost in atom.depends}
-        outer = {atom: c for atom, c in index.terms.items() if atom not in inner}
-        pointer = self.pointers[buffer]
-        for terms in filter(None, (outer, inner)):
-            pointer = f.offset(pointer, self.offset(Index(terms)), type_)
+        pointer = self._line(buffer, index, innermost)
+        if inner:
+            pointer = f.offset(pointer, self.offset(Index(inner)), type_)
         return f.offset(pointer, index.constant, type_)
+
+    def hoist_lines(self, accesses: Iterable[Load | Store], axis: Axis) -> None:
+        """Before a loop over the axis. LLVM would leave this arithmetic inside it."""
+        bound = self._bound | {axis}
+        for x in accesses:
+            is_regular = x.index.stride(axis) and self._stride(x.index) is not None
+            if is_regular and x.index.depends <= bound:
+                self._line(x.buffer, x.index, axis)
+
+    def _line(self, buffer: Buffer, index: Index, axis: Axis | None) -> Value:
+        """The address for the terms that do not change with the axis."""
+        base = self.pointers[buffer]
+        outer = {atom: c for atom, c in index.terms.items() if axis not in atom.depends}
+        if not outer:
+            return base
+        if (key := (base, buffer.dtype, *outer.items())) not in self._sums:
+            self._sums[key] = self.f.offset(
+                base, self.offset(Index(outer)), scalar_type(buffer.dtype)
+            )
+        return as_value(self._sums[key])
 
     def _addresses(self, buffer: Buffer, index: Index) -> Value:
         offsets = self._lane_offsets(index, "i32" if fits_32_bits(index) else "i64")
@@ -208,7 +227,8 @@ class Evaluator:
             pointer = f.select(guard, pointer, self.unit.data("zeros", _ZEROS))
         if not lanes or not stride:
             return f.load(type_, pointer, size)
-        if lanes.prefetches and stride == 1 and load.buffer.nbytes > _CACHED_BYTES:
+        is_far = load.buffer.nbytes > _CACHED_BYTES and load.buffer.role is not Role.LOCAL
+        if lanes.prefetches and stride == 1 and is_far:
             self._prefetch(load.buffer, pointer, size)
         # No byte past the span is read: the array may end there.
         span = f.load(vector_type(count, type_), pointer, size)

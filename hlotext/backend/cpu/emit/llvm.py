@@ -183,6 +183,9 @@ class Function:
         type_ = value.retyped(element)
         return value if type_ == value.type else self.op(type_, f"{opcode} {value} to {type_}")
 
+    def reinterpret(self, value: Value, type_: str) -> Value:
+        return self.op(type_, f"bitcast {value} to {type_}")
+
     def splat(self, value: Value, width: int) -> Value:
         type_ = vector_type(width, value.type)
         if value.ref[0] != "%":

@@ -14,11 +14,8 @@ from hlotext.backend.cpu.emit.llvm import (
     vector_type,
 )
 from hlotext.backend.cpu.schedule.micro import Micro
-from hlotext.rounding import ceil_div
-from hlotext.target import Target
+from hlotext.target import LINE_BYTES, Target
 
-_UNROLLED_STEPS = 2
-"""Enough to hide the loop's own instructions. More only lengthen the code."""
 _PAIR_SUMS = {
     4: "llvm.x86.sse2.pmadd.wd",
     8: "llvm.x86.avx2.pmadd.wd",
@@ -29,15 +26,17 @@ _PAIR_SUMS = {
 def micro_kernel(unit: Unit, micro: Micro, target: Target, linkage: str = "internal") -> str:
     """A function for sums[rows][width] (+)= left[rows][depth] * right[depth][width].
 
-    It works on `height` rows at a time, and may write up to that many sums past the last row.
-    Meanwhile it brings the next panel, at `ahead`, into the cache. Steps count elements.
+    A pass takes `height` rows, and repeats the last where fewer are left. Steps count elements.
+
+    Meanwhile it brings the next panel into the cache. Each round of the sum fetches at `ahead` and
+    moves on by `ahead_bytes`. After `sweep` passes it starts again, a cache line to the right.
     """
     if micro.name in unit:
         return micro.name
-    takes = parameters(sums="ptr", adds="i1", left="ptr", row_step="i64", left_step="i64")
-    takes += parameters(right="ptr", right_step="i64", ahead="ptr", ahead_step="i64")
-    f = unit.function(micro.name, takes + parameters(rows="i64", depth="i64"), linkage=linkage)
-    _MicroWriter(f, micro, target).write()
+    takes = parameters(sums="ptr", sums_step="i64", adds="i1")
+    takes += parameters(left="ptr", row_step="i64", left_step="i64", right="ptr", right_step="i64")
+    takes += parameters(ahead="ptr", ahead_bytes="i64", sweep="i64", rows="i64", depth="i64")
+    _MicroWriter(unit.function(micro.name, takes, linkage=linkage), micro, target).write()
     return micro.name
 
 
@@ -48,64 +47,73 @@ class _MicroWriter:
         self._span = min(micro.width, target.micro_tile_width(micro.dtype))
         self._element = scalar_type(micro.dtype)
         self._vector = vector_type(self._lanes, self._element)
+        self._ahead = f.variable(self._given["ahead"], "ahead")
+        self._ahead_bytes = f.variable(self._given["ahead_bytes"], "ahead_bytes")
+        self._passes_left = f.variable(self._given["sweep"], "passes_left")
+        self._swept = f.variable(0, "swept")
 
     def _at(self, base: Value, count: Int, step: Int = 1) -> Value:
         return self._f.offset(base, self._f.multiply(count, step), self._element)
 
     def write(self) -> None:
-        f, (_, height, width, *_), span = self._f, self._micro, self._span
-        left, row_step, rows = (self._given[name] for name in ("left", "row_step", "rows"))
-        with f.loop(0, rows, height, "row") as top:
-            last = f.add(rows, -1)
-            lines = [self._at(left, f.least(f.add(top, n), last), row_step) for n in range(height)]
-            passed = f.multiply(f.divide(top, height), ceil_div(width, span))
+        f, (_, height, width, *_), span, given = self._f, self._micro, self._span, self._given
+        with f.loop(0, given["rows"], height, "row") as top:
+            last = f.add(given["rows"], -1)
+            rows = [top, *(f.least(f.add(top, n), last) for n in range(1, height))]
             with f.loop(0, width - width % span, span, "column") as column:
-                self._pass(lines, top, column, span, f.add(passed, f.divide(column, span)))
+                self._pass(rows, column, span)
             if rest := width % span:
-                self._pass(lines, top, width - rest, rest, f.add(passed, width // span))
+                self._pass(rows, width - rest, rest)
         f.ret()
 
-    def _pass(self, lines: list[Value], top: Int, column: Int, span: int, number: Int) -> None:
+    def _pass(self, rows: list[Int], column: Int, span: int) -> None:
         """The whole depth, for as many sums as the registers hold."""
-        f, given, (dtype, height, width, *_) = self._f, self._given, self._micro
-        corner = self._at(self._at(given["sums"], top, width), column)
-        places = [row * width + n for row in range(height) for n in range(0, span, self._lanes)]
-        totals = [f.variable(constant(0, self._vector), "sum") for _ in places]
-        self._steps(lines, self._at(given["right"], column), totals, *self._fetched(number))
+        f, given, dtype = self._f, self._given, self._micro.dtype
+        columns = range(0, span, self._lanes)
+        totals = [f.variable(constant(0, self._vector), "sum") for _ in rows for _ in columns]
+        lines = [self._at(given["left"], row, given["row_step"]) for row in rows]
+        self._steps(lines, f.variable(self._at(given["right"], column), "right"), totals)
+        self._count_pass()
+        lines = [self._at(self._at(given["sums"], column), x, given["sums_step"]) for x in rows]
+        places = [self._at(line, n) for line in lines for n in columns]
         with f.when(given["adds"]):  # Last, so that this depth is a subtotal with a small error.
             for total, place in zip(totals, places, strict=True):
-                old = f.load(self._vector, self._at(corner, place), dtype.nbytes)
+                old = f.load(self._vector, place, dtype.nbytes)
                 total.set(f.binary("fadd" if dtype.is_float else "add", total.get(), old))
         for total, place in zip(totals, places, strict=True):
-            f.store(total.get(), self._at(corner, place), dtype.nbytes)
+            f.store(total.get(), place, dtype.nbytes)
 
-    def _fetched(self, number: Int) -> tuple[Value, Value]:
-        """What a pass prefetches, and the step. That is zero once the next panel is covered."""
-        f, micro = self._f, self._micro
-        start = f.multiply(number, 64 * micro.prefetched_lines)
-        end = micro.width * micro.dtype.nbytes
-        step = f.select(f.compare("sle", start, end), self._given["ahead_step"], 0)
-        return f.offset(self._given["ahead"], f.least(start, end)), step
+    def _count_pass(self) -> None:
+        """Once the sweeps have covered the next panel's width, the prefetches stand still."""
+        f, micro, given = self._f, self._micro, self._given
+        self._passes_left.set(left := f.add(self._passes_left.get(), -1))
+        with f.when(f.compare("eq", left, 0)):
+            self._passes_left.set(given["sweep"])
+            self._swept.set(swept := f.add(self._swept.get(), LINE_BYTES * micro.prefetched_lines))
+            end = micro.width * micro.dtype.nbytes
+            self._ahead.set(f.offset(given["ahead"], f.least(swept, end)))
+            self._ahead_bytes.set(f.select(f.compare("sle", swept, end), given["ahead_bytes"], 0))
 
-    def _steps(
-        self, lines: list[Value], right: Value, totals: list[Variable], ahead: Value, step: Value
-    ) -> None:
+    def _steps(self, lines: list[Value], right: Variable, totals: list[Variable]) -> None:
+        """Pointers move by addition, since LLVM is not asked to reduce the multiplications."""
         f, given, micro = self._f, self._given, self._micro
-        done: Int = 0
-        if micro.left_step:
-            whole = f.binary("and", given["depth"], -_UNROLLED_STEPS)
-            done = f.select(f.compare("eq", step, 0), whole, 0)
-            with f.loop(0, done, _UNROLLED_STEPS, "k", may_be_empty=True) as first:
-                for k in (f.add(first, n) for n in range(_UNROLLED_STEPS)):
-                    lefts = [self._at(x, k, micro.left_step) for x in lines]
-                    self._step(lefts, self._at(right, k, micro.width), totals)
-        rest = f.subtract(given["depth"], done)
-        with f.loop(done, rest, hint="k", may_be_empty=bool(micro.left_step)) as k:
-            for line in range(micro.prefetched_lines):
-                f.prefetch(f.offset(self._at(ahead, k, step), 64 * line), 2)
-            along = f.multiply(k, given["left_step"])
-            lefts = [self._at(x, along) for x in lines]
-            self._step(lefts, self._at(right, k, given["right_step"]), totals)
+        left_step = micro.left_step or given["left_step"]
+        right_step = micro.width if micro.left_step else given["right_step"]
+        along = f.variable(0, "along")
+        with f.loop(0, given["depth"], micro.steps, "k") as k:
+            self._prefetch()
+            lefts = [self._at(x, k if micro.left_step == 1 else along.get()) for x in lines]
+            for n in range(micro.steps):
+                step = [self._at(x, left_step, n) for x in lefts]
+                self._step(step, self._at(right.get(), right_step, n), totals)
+            along.set(f.add(along.get(), f.multiply(left_step, micro.steps)))
+            right.set(self._at(right.get(), right_step, micro.steps))
+
+    def _prefetch(self) -> None:
+        f, ahead = self._f, self._ahead.get()
+        for line in range(self._micro.prefetched_lines):
+            f.prefetch(f.offset(ahead, LINE_BYTES * line), 2)
+        self._ahead.set(f.offset(ahead, self._ahead_bytes.get()))
 
     def _step(self, lefts: list[Value], right: Value, totals: list[Variable]) -> None:
         f, micro, remaining = self._f, self._micro, iter(totals)
@@ -124,7 +132,7 @@ class _MicroWriter:
         f, micro = self._f, self._micro
         if micro.is_paired:
             halves = vector_type(2 * self._lanes, "bfloat" if micro.dtype.is_float else "i16")
-            a, b = (f.op(halves, f"bitcast {x} to {halves}") for x in (a, b))
+            a, b = (f.reinterpret(x, halves) for x in (a, b))
             if micro.dtype.is_float:
                 return f.call(total.type, "llvm.x86.avx512bf16.dpbf16ps.512", total, a, b)
             return f.binary("add", f.call(total.type, _PAIR_SUMS[self._lanes], a, b), total)

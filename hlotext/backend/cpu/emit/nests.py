@@ -44,6 +44,9 @@ def loops(
     part = ranges.get(axis) or whole(axis)
     width = schedule.width if schedule and axis is schedule.vector else 1
     is_unrolled = schedule is not None and schedule.is_unrolled
+    if schedule and not is_unrolled and axis is (schedule.reduced or schedule.kept)[-1]:
+        loads = [node for node in hoisted if isinstance(node, Load)]
+        e.hoist_lines([*loads, *schedule.nest.stores], axis)
     for counter, live in (_unrolled_steps if is_unrolled else _steps)(e.f, part, width, axis.name):
         with e.scope():
             e.bind_axis(axis, counter)

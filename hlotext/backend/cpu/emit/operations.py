@@ -58,6 +58,8 @@ class Operations:
             return self._convert(args[0], source, node.dtype)
         if op == "bitcast":
             return self.f.cast("bitcast", args[0], scalar_type(node.dtype))
+        if op == "round_bf16":
+            return self._round_bf16(args[0])
         if op in ("from_half", "to_half") and (
             not self.target.is_x86 or "f16c" in self.target.features
         ):
@@ -89,9 +91,9 @@ class Operations:
             return None
         if widens:
             halves = f.shuffle(x, None, [n // 2 if n % 2 else x.width for n in range(2 * x.width)])
-            return f.op(x.retyped("i32"), f"bitcast {halves} to {x.retyped('i32')}")
+            return f.reinterpret(halves, x.retyped("i32"))
         type_ = llvm.vector_type(2 * x.width, "i16")
-        return f.shuffle(f.op(type_, f"bitcast {x} to {type_}"), None, range(1, 2 * x.width, 2))
+        return f.shuffle(f.reinterpret(x, type_), None, range(1, 2 * x.width, 2))
 
     def plain(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
         f = self.f
@@ -158,6 +160,19 @@ class Operations:
         result = f.select(f.compare("oge", x, target.max + 1), target.max, result)
         result = f.select(f.compare("ole", x, target.min), target.min, result)
         return f.select(f.compare("uno", x, x), 0, result)
+
+    def _round_bf16(self, bits: Value) -> Value:
+        """Half a step is added. A tie leaves the low half zero, and then loses its odd bit too."""
+        f = self.f
+        up = f.binary("add", bits, 0x8000)
+        if not bits.is_vector or self.target.vector_bytes == 64 or not self.target.is_x86:
+            is_even = f.compare("eq", f.binary("and", bits, 0x10000), 0)
+            return f.binary("and", f.select(is_even, f.binary("add", bits, 0x7FFF), up), -0x10000)
+        # Without mask registers a test of 16-bit lanes is shorter, and needs no shift or blend.
+        # An upper half of zero passes it too, and has no bits to lose.
+        halves = f.reinterpret(up, llvm.vector_type(2 * bits.width, "i16"))
+        ties = f.reinterpret(f.cast("sext", f.compare("eq", halves, 0), "i16"), bits.type)
+        return f.binary("and", up, f.binary("sub", -0x10000, ties))
 
     def _half(self, op: str, x: Value) -> Value:
         if op == "from_half":

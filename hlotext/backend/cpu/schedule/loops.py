@@ -31,6 +31,7 @@ _WEIGHTS = {
     **dict.fromkeys([*MATH, "rem"], cost.TRANSCENDENTAL),
     "div": cost.DIVISION,
     "sqrt": cost.ROOT,
+    "round_bf16": cost.BF16_ROUNDING,
 }
 _ACROSS_LANES_CYCLES = 8
 """For the shuffles that combine a vector's lanes."""
@@ -286,7 +287,7 @@ class _Model:
     def _is_worth_widening(self, work: int, points: int) -> bool:
         """A long chain of arithmetic waits for itself, unless several run side by side."""
         total = work * points * self._nest.runs
-        return work > 2 * _LIGHT_WORK and total >= _WIDENING_FORKS * self._target.fork_cycles
+        return work > cost.TRANSCENDENTAL and total >= _WIDENING_FORKS * self._target.fork_cycles
 
     def _registers(self, vector: Axis) -> int:
         """How many independent vectors a round takes, so that none waits for its own last step."""

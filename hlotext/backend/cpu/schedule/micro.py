@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from hlotext.ir.dtypes import F32, DType
+from hlotext.rounding import ceil_div
 from hlotext.target import Target
 
 _PANEL_ROW_BYTES = 256
@@ -20,12 +21,21 @@ class Micro(NamedTuple):
     is_paired: bool = False
     """Each element of a factor is two 16-bit ones, and both products go into the sum."""
     prefetched_lines: int = 1
-    """For each step of the sum. Later passes fetch the following lines."""
+    """For each round of the loop."""
     left_step: int | None = None
     """With few registers a step is so short that the loop's own instructions hold it up.
 
-    Given this constant, and with a right step of `width`, the loop is unrolled.
+    Given this constant, an even depth and a right step of `width`, the loop is unrolled.
     """
+
+    @property
+    def steps(self) -> int:
+        """Of the sum, in one round of the loop. More than two only lengthen the code."""
+        return 2 if self.left_step else 1
+
+    def passes(self, rows: int, target: Target) -> int:
+        span = target.micro_tile_width(self.dtype)
+        return ceil_div(rows, self.height) * ceil_div(self.width, span)
 
     @property
     def name(self) -> str:

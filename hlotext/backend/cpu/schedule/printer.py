@@ -36,14 +36,14 @@ def _phase(phase: Phase) -> Iterator[str]:
             return nested(f"{phase.tasks}{each}", _leaf(phase.loops))
         case ProductTasks():
             parts = f" in {phase.part.extent} parts of the sum" * (phase.part.extent > 1)
-            return nested(f"{phase.tasks}, each a tile{parts}", _leaf(phase.tiled))
+            order = ", row by row" * phase.is_by_rows
+            return nested(f"{phase.tasks}, each a tile{parts}{order}", _leaf(phase.tiled))
         case RowBlocks():
             stages = nested(f"for blocks of {phase.block} rows", printer.block(phase.stages, _leaf))
             body = [*printer.block(phase.prologue, _leaf), *stages]
-            return nested(
-                f"{phase.tasks}, each {phase.grid}",
-                [*_declarations("block of", phase.locals), *body],
-            )
+            memory = [f"block of {', then '.join(map(declared, x))}" for x in phase.locals]
+            memory += _declarations("private", phase.uniforms)
+            return nested(f"{phase.tasks}, each {phase.grid}", [*memory, *body])
         case LaneBlocks():
             lines = [
                 *_declarations("stack", phase.on_stack),

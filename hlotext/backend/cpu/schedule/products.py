@@ -55,6 +55,9 @@ class ProductTasks:
     """Each part takes a run of the depths, and has partial results of its own."""
     partials: tuple[Partials, ...]
     tasks: Tasks
+    is_by_rows: bool
+    """Neighbouring tasks share their rows and not their panel. A thread then has the rows that it
+    had in the layer before, and finds them in its own cache."""
 
 
 def tiled_product(nest: Nest, target: Target, row_axis: Axis | None = None) -> Product | None:
@@ -99,7 +102,10 @@ def schedule_product(product: Product, target: Target) -> ProductTasks:
     partials = (Partials(product.nest, part, "partial"),) if part.extent > 1 else ()
     if partials:
         tiled = replace(tiled, epilogue=_epilogue(partials[0].write, tiled.sums, t, target))
-    return ProductTasks(tiled, part, partials, Tasks.of(tiles * part.extent, cycles, target))
+    tile_bytes = t.tiles.volume * volume(product.nest.reduced) * product.left.dtype.nbytes
+    is_by_rows = t.width > t.micro.width and tile_bytes <= target.l2_bytes
+    tasks = Tasks.of(tiles * part.extent, cycles, target)
+    return ProductTasks(tiled, part, partials, tasks, is_by_rows)
 
 
 def tile_product(
@@ -113,8 +119,7 @@ def tile_product(
     reuse = block.volume if block and repacks else volume(product.rows)
     product, views = (paired := in_pairs(product, target)) or (product, Views())
     t, dtype = choose_tiling(product, bool(paired), target, tasks, block, reuse), product.left.dtype
-    # The micro-kernel may write a pass of sums past the last row.
-    sums = Buffer("sums", dtype, (t.tiles.volume + t.micro.height) * t.width, Role.LOCAL)
+    sums = Buffer("sums", dtype, t.tiles.volume * t.width, Role.LOCAL)
     panel = Buffer("panel", dtype, t.depths.volume * t.width * t.packs_right, Role.LOCAL)
     patch = Buffer("patch", dtype, t.patch[0].volume * t.patch[1] if t.patch else 0, Role.LOCAL)
 

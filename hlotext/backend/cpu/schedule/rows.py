@@ -13,6 +13,7 @@ from hlotext.backend.cpu.schedule.grid import Grid, Tasks, balanced, wanted_task
 from hlotext.backend.cpu.schedule.loops import LONGEST_CHAIN, LoopNest, choose_loops
 from hlotext.backend.cpu.schedule.nests import NestTasks, memory_cycles
 from hlotext.backend.cpu.schedule.products import TiledProduct, tile_product, tiled_product
+from hlotext.backend.cpu.schedule.sharing import local_groups
 from hlotext.backend.cpu.schedule.stages import Leaf, block_cycles
 from hlotext.kernel.index import ZERO, Axis
 from hlotext.kernel.partials import Partials
@@ -56,7 +57,9 @@ class RowBlocks:
     """The rows of a task."""
     block: int
     """The rows that are in flight."""
-    locals: Sequence[Buffer]
+    locals: Sequence[Sequence[Buffer]]
+    """Those of a group share their memory."""
+    uniforms: Sequence[Buffer]
     stages: Block[Leaf]
     part: Axis
     """The task's number."""
@@ -89,12 +92,23 @@ def split_reduction(whole: NestTasks, target: Target) -> RowBlocks | None:
     )
     threads_idle = results < min(wanted_tasks(whole.tasks.cycles, target), _FEW_RESULTS)
     if nest.order is Order.ANY and _streams_columns(whole.loops, axis, target):
-        block = _STREAMED_ROWS
-    elif threads_idle and axis.extent >= _LEAST_SPLIT:
-        block = axis.extent
-    else:
+        return _split_along(axis, nest, target).schedule(_STREAMED_ROWS)
+    if not threads_idle:
         return None
-    return _RowScheduler(Kernel("", [], [], [nest], (axis,)), target).schedule(block)
+    if nest.order is Order.ANY and axis is whole.loops.vector:
+        # It is cut only between whole vectors, so a shorter axis may give more parts.
+        others = [x for x in nest.reduced if x is not axis]
+        outer = max(others, key=lambda x: x.extent, default=None)
+        if outer and outer.extent * _WHOLE_VECTORS > axis.extent:
+            return _split_along(outer, nest, target, multiple=1).schedule(outer.extent)
+    is_long = axis.extent >= _LEAST_SPLIT
+    return _split_along(axis, nest, target).schedule(axis.extent) if is_long else None
+
+
+def _split_along(
+    axis: Axis, nest: Nest, target: Target, multiple: int = _WHOLE_VECTORS
+) -> _RowScheduler:
+    return _RowScheduler(Kernel("", [], [], [nest], (axis,)), target, multiple)
 
 
 def _streams_columns(loops: LoopNest, axis: Axis, target: Target) -> bool:
@@ -111,13 +125,15 @@ def _streams_columns(loops: LoopNest, axis: Axis, target: Target) -> bool:
 
 
 class _RowScheduler:
-    def __init__(self, kernel: Kernel, target: Target) -> None:
+    def __init__(self, kernel: Kernel, target: Target, multiple: int = _WHOLE_VECTORS) -> None:
+        self._multiple = multiple
         self._kernel, self._target, self._row = kernel, target, kernel.rows[-1]
         self._count = volume(kernel.rows)
         self._nests = [stage for stage in all_stages(kernel.stages) if isinstance(stage, Nest)]
         self._products = {nest: found for nest in self._nests if (found := self._product(nest))}
         # Inside a loop, only the test whether any of a block's rows goes on reduces over rows.
         self._sums = [x for x in kernel.stages if isinstance(x, Nest) and self._row in x.reduced]
+        self._groups = local_groups(kernel)
         self._partials: dict[Nest, Partials] = {}
 
     def schedule(self, block: int | None) -> RowBlocks:
@@ -137,7 +153,9 @@ class _RowScheduler:
         cleared = [found.clear for nest, found in self._partials.items() if nest.order is Order.ANY]
         prologue = [choose_loops(nest, {}, self._target) for nest in cleared]
         partials, tasks = list(self._partials.values()), Tasks.of(grid.count, cycles, self._target)
-        return RowBlocks(grid, block, self._kernel.locals, stages, part, partials, prologue, tasks)
+        uniforms = [x for x in self._kernel.locals if x.role is Role.UNIFORM]
+        memory = self._groups, uniforms
+        return RowBlocks(grid, block, *memory, stages, part, partials, prologue, tasks)
 
     def _stages(self, block: int) -> Block[Leaf]:
         cell = Grid(dict.fromkeys(self._kernel.rows[:-1], 1) | {self._row: block})
@@ -161,7 +179,7 @@ class _RowScheduler:
 
     def _product_block(self) -> int:
         """The locals have half of the second-level cache, and the panels the rest."""
-        nbytes = sum(b.nbytes for b in self._kernel.locals if b.role is Role.LOCAL)
+        nbytes = sum(group[0].nbytes for group in self._groups)
         fitting = self._target.l2_bytes // 2 * self._count // max(1, nbytes)
         least, most = _PRODUCT_PASSES
         most = _REPACKING_PASSES if self._kernel.has_loops else most
@@ -186,5 +204,5 @@ class _RowScheduler:
             most = min(most, LONGEST_CHAIN * block)
         if self._products:
             return balanced(extent, most, block if most >= block else _PASS_ROWS)
-        multiple = math.gcd(block, _WHOLE_VECTORS) if block < extent else _WHOLE_VECTORS
+        multiple = math.gcd(block, self._multiple) if block < extent else self._multiple
         return balanced(extent, most, multiple)

@@ -14,10 +14,8 @@ from hlotext.kernel.index import Axis
 from hlotext.kernel.products import Product
 from hlotext.kernel.program import volume
 from hlotext.rounding import ceil_div, round_up
-from hlotext.target import Target
+from hlotext.target import LINE_BYTES, Target
 
-_LINE_BYTES = 64
-"""Of a cache line."""
 _CACHE_SET_BYTES = 1024
 """Rows a multiple of this apart evict each other from the first-level cache."""
 _LINE_ELEMENTS = 16
@@ -46,10 +44,8 @@ class Tiling:
     right_step: int | None
     """Along the sum, if the right factor is a matrix with its columns in a row."""
     packs_right: bool
-
-    @property
-    def width(self) -> int:
-        return self.micro.width
+    width: int
+    """Of a panel. The micro-kernel's is less where a panel is several that were packed before."""
 
     @property
     def cut_axis(self) -> Axis:
@@ -72,6 +68,10 @@ def _cut_axis(strips: Grid, is_in_place: bool) -> Axis:
     return next((a for a in reversed(axes) if strips.sizes[a] < a.extent), axes[0])
 
 
+def _is_always_even(depths: Grid) -> bool:
+    return any(size % 2 == axis.extent % 2 == 0 for axis, size in depths.sizes.items())
+
+
 class _Tiler:
     def __init__(self, product: Product, target: Target, tasks: int, block: Grid | None) -> None:
         self._product, self._target, self._tasks, self._block = product, target, tasks, block
@@ -80,13 +80,15 @@ class _Tiler:
         # 96 rows of sums in the widest panel fill three quarters of a 32 KiB cache.
         self._strip_rows = target.l1_bytes * 3 // 1024
         # A factor that is read across its rows touches a line at each step, and may have half.
-        self._short_depth = target.l1_bytes // 2 // _LINE_BYTES
+        self._short_depth = target.l1_bytes // 2 // LINE_BYTES
         self._left_strides = self._strides_in_place()
+        self._is_packed = self._has_packed_right()
         self._widest = self._span if block else self._widest_panel()
         lanes = target.lanes(self._dtype)
         multiple = self._span if self._widest > self._span else lanes
         self._panels = Grid.of_volume(product.columns, self._widest, multiple)
         self._width = round_up(self._panels.volume, lanes)
+        self._micro_width = self._span if self._is_packed else self._width
         self._height = pass_height(self._dtype, self._width, target)
 
     def tiling(self, is_paired: bool, reuse: int) -> Tiling:
@@ -100,14 +102,17 @@ class _Tiler:
         left_steps = self._left_strides or ((1, stride) if by_columns else (stride, 1))
         right_step = self._right_step()
         packs_right = not (right_step and self._reads_right_in_place(right_step, reuse))
-        is_unrolled = self._target.has_few_registers and (packs_right or right_step == self._width)
-        micro = Micro(
-            *(self._dtype, self._height, self._width, is_paired, self._prefetched_lines(strips)),
-            left_step=left_steps[1] if is_unrolled else None,
-        )
-        return Tiling(
-            self._panels, depths, strips, tiles, micro, left_steps, patch, right_step, packs_right
-        )
+        micro = Micro(self._dtype, self._height, self._micro_width, is_paired)
+        is_dense = packs_right or right_step == micro.width
+        if self._target.has_few_registers and is_dense and _is_always_even(depths):
+            micro = micro._replace(left_step=left_steps[1])
+        micro = micro._replace(prefetched_lines=self._prefetched_lines(micro, strips))
+        factors = left_steps, patch, right_step, packs_right
+        return Tiling(self._panels, depths, strips, tiles, micro, *factors, self._width)
+
+    def _has_packed_right(self) -> bool:
+        """Whether it lies in panels of one pass, as `weight-packing` leaves it."""
+        return self._right_step() == self._span == self._product.columns[-1].extent
 
     def _strides_in_place(self) -> tuple[int, int] | None:
         """The steps along a row and along the sum, if the left factor can be read where it is."""
@@ -127,6 +132,10 @@ class _Tiler:
         Where that work is small, a panel of one pass is better, because it is read in order.
         """
         rows, depth = volume(self._product.rows), volume(self._reduced)
+        if self._is_packed and 2 * rows > self._strip_rows:
+            # Those that half of the second-level cache holds share one fetch of the left.
+            fitting = self._target.l2_bytes // 2 // (depth * self._dtype.nbytes * self._span)
+            return min(max(fitting, 1) * self._span, widest_panel(self._dtype))
         is_near = self._left_strides and rows * depth * self._dtype.nbytes <= self._target.l3_bytes
         if 2 * rows <= self._strip_rows or (is_near and depth > self._short_depth):
             return self._span
@@ -187,14 +196,16 @@ class _Tiler:
         return step if is_even and right.index.stride(self._product.columns[-1]) == 1 else None
 
     def _reads_right_in_place(self, step: int, reuse: int) -> bool:
-        """Packing is wasted on what is packed already, and on what few passes use."""
-        last = self._product.columns[-1]
-        if self._panels.sizes[last] != self._width:
-            return False
-        collides = step * self._dtype.nbytes % _CACHE_SET_BYTES == 0
-        return step == self._width == last.extent or reuse <= (2 if collides else 8) * self._height
+        """Packing is wasted on what is packed already, and on what few passes use.
 
-    def _prefetched_lines(self, strips: Grid) -> int:
+        Any other is packed even if it is one panel, since its vectors may straddle cache lines."""
+        last = self._product.columns[-1]
+        if self._is_packed or self._panels.sizes[last] != self._width:
+            return self._is_packed
+        collides = step * self._dtype.nbytes % _CACHE_SET_BYTES == 0
+        return reuse <= (2 if collides else 8) * self._height
+
+    def _prefetched_lines(self, micro: Micro, strips: Grid) -> int:
         """A strip's passes fetch the next panel between them; few must each fetch more."""
-        passes = ceil_div(strips.volume, self._height) * ceil_div(self._width, self._span)
-        return ceil_div(self._width * self._dtype.nbytes, _LINE_BYTES * passes) if passes < 3 else 1
+        passes = micro.passes(strips.volume, self._target)
+        return ceil_div(micro.steps * micro.width * micro.dtype.nbytes, LINE_BYTES * passes)

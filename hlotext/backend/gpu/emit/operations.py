@@ -40,7 +40,7 @@ def render(op: str, source: DType, result: DType, args: Sequence[str]) -> str:
         return f"saturate<{type_}>({x}, {', '.join(limits)})"
     if op == "convert":
         return f"{type_}({x})"
-    if op in ("from_half", "to_half"):
+    if op in ("from_half", "to_half", "round_bf16"):
         return f"{op}({x})"
     return _on_floats(op, source, args) if source.is_float else _on_integers(op, source, args)
 

@@ -53,6 +53,8 @@ HELPER float from_half(u16 bits) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) 
 HELPER u16 to_half(float x) { u16 bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits; }
 #endif
 
+HELPER u32 round_bf16(u32 bits) { return (bits + 0x7FFFu + (bits >> 16 & 1u)) & 0xFFFF0000u; }
+
 template <typename T, typename F> HELPER T saturate(F x, T low, T high, F past_high) {
   return x != x ? T(0) : x <= F(low) ? low : x >= past_high ? high : T(x);
 }
