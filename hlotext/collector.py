@@ -19,22 +19,24 @@ class _Compiles:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._threads: list[int] = []
-        self._forks = 0
+        self._forks = self._pauses = 0
         self._was_collecting = False
 
-    def enter(self) -> None:
+    def enter(self, pauses: bool) -> None:
         me = threading.get_ident()
         with self._changed:
             self._changed.wait_for(lambda: not self._forks or me in self._threads)
-            if not self._threads:
+            if pauses and not self._pauses:
                 self._was_collecting = gc.isenabled()
                 gc.disable()
             self._threads.append(me)
+            self._pauses += pauses
 
-    def leave(self) -> None:
+    def leave(self, pauses: bool) -> None:
         with self._changed:
             self._threads.remove(threading.get_ident())
-            if self._was_collecting and not self._threads:
+            self._pauses -= pauses
+            if pauses and self._was_collecting and not self._pauses:
                 gc.enable()
             self._changed.notify_all()
 
@@ -62,10 +64,19 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextlib.contextmanager
-def paused_collector() -> Iterator[None]:
-    """For work that builds many objects and frees none."""
-    _COMPILES.enter()
+def _at_work(pauses: bool) -> Iterator[None]:
+    _COMPILES.enter(pauses)
     try:
         yield
     finally:
-        _COMPILES.leave()
+        _COMPILES.leave(pauses)
+
+
+def paused_collector() -> contextlib.AbstractContextManager[None]:
+    """For work that builds many objects and frees none."""
+    return _at_work(pauses=True)
+
+
+def delayed_forks() -> contextlib.AbstractContextManager[None]:
+    """For work behind the user's back, which must leave the collector as the user sets it."""
+    return _at_work(pauses=False)

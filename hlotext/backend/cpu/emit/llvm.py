@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -88,12 +89,20 @@ class Variable(NamedTuple):
         self.function.store(as_value(value, self.type), self.pointer)
 
 
+class Effort(enum.Enum):
+    """When a function is optimised."""
+
+    AT_ONCE = enum.auto()
+    LATER = enum.auto()
+    """If the program keeps being called."""
+    NEVER = enum.auto()
+
+
 class Function:
     def __init__(self, name: str, parameters: Sequence[Value], returns: str, linkage: str) -> None:
         self.name, self.parameters, self.returns = name, list(parameters), returns
         self.linkage, self.attributes, self.comment = linkage, "nounwind", ""
-        self.is_cold = False
-        """It takes so little of a call's time that it is not worth optimising."""
+        self.effort = Effort.AT_ONCE
         self._slots: list[str] = []
         self._lines: list[str] = []
         self._count = 0

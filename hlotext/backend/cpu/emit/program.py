@@ -7,9 +7,9 @@ The first three are tables of pointers. The status is 0, or that of a poll or a 
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Mapping, Sequence
 
+from hlotext.backend.cpu.emit.effort import STEP_CYCLES, mark_cold, put_off
 from hlotext.backend.cpu.emit.libraries import Libraries
 from hlotext.backend.cpu.emit.llvm import Function, Unit, Value, constant, parameters
 from hlotext.backend.cpu.emit.marks import Marks
@@ -33,7 +33,6 @@ from hlotext.plan.steps import (
     Space,
     Step,
     Stored,
-    all_steps,
     arrays_of,
 )
 from hlotext.rounding import ceil_div
@@ -44,13 +43,6 @@ _STEPS_PER_FUNCTION = 100
 """LLVM's time grows faster than a function's length."""
 _ARRAYS_PER_STEP = 4
 """What a step commonly takes. Of steps with more, a function holds fewer."""
-_STEP_CYCLES = 10
-"""For a call and the addresses of its arrays."""
-_COLD_SHARE = 0.002
-"""Unoptimised code compiles four times as fast and runs up to ten times as slowly, so this share of
-a call's cycles costs 2%."""
-_COLD_CYCLES = 150
-"""Ten times this is still less than a call's way through Python."""
 
 
 class Program:
@@ -84,25 +76,10 @@ class Program:
         if self.marks:
             self.marks.leave(self.entry, self._timers[self.entry])
         self.entry.ret(0)
-        self._mark_cold(plan.steps)
+        mark_cold(plan.steps, self._runners, self.cycles)
 
-    def _mark_cold(self, steps: Sequence[Step]) -> None:
-        """The cheapest functions, for as long as they add up to nothing."""
-        loops = [step for step in all_steps(steps) if isinstance(step, Loop)]
-        in_loops = {step.routine for step in all_steps(loops) if isinstance(step, Run)}
-        spent = collections.Counter[Function]()
-        for routine in (step.routine for step in all_steps(steps) if isinstance(step, Run)):
-            assert isinstance(routine, CpuRoutine)
-            if routine in in_loops or routine.has_loops:
-                routine.function.is_cold = routine.serial_cycles < _COLD_SHARE * routine.cycles
-            else:
-                spent[routine.function] += int(routine.serial_cycles) + _STEP_CYCLES
-        if not loops:
-            spent.update({f: f.size for f in self._runners})
-        budget = max(_COLD_SHARE * self.cycles, _COLD_CYCLES)
-        for function, cycles in reversed(spent.most_common()):
-            budget -= cycles
-            function.is_cold = budget >= 0
+    def put_off_optimising(self) -> None:
+        put_off(self.unit, self.plan.steps, self._runners, self.libraries)
 
     def is_on_host(self, instruction: Instruction) -> bool:
         return instruction not in self._kernels and is_host_call(instruction)
@@ -130,7 +107,7 @@ class Program:
         most = min(max(most, 2), _STEPS_PER_FUNCTION)
         if len(steps) <= most:
             block = self.marks.count_block(f, self._timers[f]) if self.marks else 0
-            return sum(self._step(f, step, block) + _STEP_CYCLES for step in steps)
+            return sum(self._step(f, step, block) + STEP_CYCLES for step in steps)
         cycles, size = 0.0, max(most, ceil_div(len(steps), _STEPS_PER_FUNCTION))
         for start in range(0, len(steps), size):
             part = self._function(f"steps.{len(self._runners)}", "internal")

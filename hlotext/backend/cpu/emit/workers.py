@@ -114,6 +114,8 @@ class KernelFunction:
         self._scratch = Value("ptr", "%scratch")
         self._context = Value("ptr", "%context") if kernel.has_loops else None
         self._shared_bytes = self.scratch_bytes = self._launches = 0
+        self.phase_functions: list[Function] = []
+        """For each phase, the one that does its work."""
 
     def finish(self) -> None:
         self.f.ret()
@@ -138,6 +140,7 @@ class KernelFunction:
             yield worker
             worker.f.ret()
             self._launch(worker.f, tasks, worker.scratch_bytes)
+        self.phase_functions.append(worker.f)
         if worker.scratch_bytes:
             needed = self._shared_bytes + tasks.threads * worker.scratch_bytes
             self.scratch_bytes = max(self.scratch_bytes, needed)

@@ -12,10 +12,11 @@ import contextlib
 import enum
 from collections.abc import Iterator
 
+from hlotext.backend.cpu.emit.libraries import CALL_PYTHON
 from hlotext.backend.cpu.emit.llvm import NULL, Function, Unit, Value, constant, parameters
 from hlotext.backend.cpu.emit.polling import Context
 from hlotext.backend.cpu.emit.workers import ALIGNMENT
-from hlotext.backend.cpu.runtime.pool import atomic, exchange_if
+from hlotext.backend.cpu.runtime.pool import atomic, exchange_if, watch
 from hlotext.backend.cpu.runtime.system import System
 from hlotext.target import Target
 
@@ -45,6 +46,9 @@ class Record(enum.IntEnum):
     ARENA_BYTES = 3
     """A multiple of the alignment."""
     TIMER = 4
+    CALLS_LEFT = 5
+    """The call that brings this to zero first calls the Python function in the next field."""
+    WHEN_BUSY = 6
 
 
 class CallerWriter:
@@ -101,6 +105,7 @@ class CallerWriter:
         def field(name: Record, type_: str = "ptr") -> Value:
             return f.field(program, name, type_).get()
 
+        self._count_call(f, program)
         arena, nbytes = f.variable(NULL, "arena"), field(Record.ARENA_BYTES, "i64")
         needs_arena = f.compare("ne", nbytes, 0)
         with f.when(needs_arena):
@@ -121,6 +126,14 @@ class CallerWriter:
         with f.when(needs_arena):
             f.call("void", "keep_arena", arena.get())
         f.ret(status)
+
+    def _count_call(self, f: Function, program: Value) -> None:
+        left = f.field(program, Record.CALLS_LEFT).pointer
+        with f.when(f.compare("sgt", watch(f, left), 0)):  # noqa: SIM117
+            with f.when(f.compare("eq", atomic(f, "sub", left, 1), 1)):
+                function = f.field(program, Record.WHEN_BUSY, "ptr").get()
+                status = f.call("i32", CALL_PYTHON, function, program)
+                f.return_if(f.compare("ne", status, Status.OK), status)
 
     @contextlib.contextmanager
     def _keeping_subnormals(self, f: Function) -> Iterator[None]:

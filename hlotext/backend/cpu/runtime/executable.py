@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -125,6 +126,10 @@ class CpuExecutable(Executable):
 
     def run(self, arrays: list[Array]) -> list[Array]:
         return self.signature.flat_results(self(*arrays))
+
+    def repeatable(self, arrays: list[Array]) -> Callable[[], object]:
+        self._loaded.code.optimise()
+        return super().repeatable(arrays)
 
     def sampled_runs(self, arrays: list[Array]) -> list[Sample] | None:
         from hlotext.backend.cpu.runtime.sampling import sample

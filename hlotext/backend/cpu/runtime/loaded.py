@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from hlotext.backend.cpu.emit.program import ENTRY, Program
+from hlotext.backend.cpu.emit.program import Program
 from hlotext.backend.cpu.emit.workers import ALIGNMENT
-from hlotext.backend.cpu.runtime import machine
 from hlotext.backend.cpu.runtime.caller import Record
 from hlotext.backend.cpu.runtime.parts import parts_of
 from hlotext.backend.cpu.runtime.shared import runtime
+from hlotext.backend.cpu.runtime.tiers import TieredCode
 from hlotext.backend.cpu.target import host_target
 from hlotext.ir.attributes import Array
 from hlotext.ir.module import Instruction
@@ -42,18 +42,19 @@ class LoadedProgram:
         for name in runtime().kernels if has_same_kernels else ():
             program.unit.leave_out(name)
         imports = {name: x for name, x in imports.items() if name not in program.unit}
-        code = machine.object_code(parts_of(program.unit, program.target.threads), program.target)
-        self._library = machine.link(code, [ENTRY], imports)
         self._constants, self._timer = program.plan.constants, timer
         self._table = np.array([x.ctypes.data for x in self._constants], np.uint64)
         fields = {
-            Record.ENTRY: self._library[ENTRY],
             Record.ARGUMENTS: arguments,
             Record.CONSTANTS: self._table.ctypes.data,
             Record.ARENA_BYTES: round_up(program.plan.temp_bytes, ALIGNMENT),
             Record.TIMER: 0 if timer is None else timer.ctypes.data,
         }
-        self.record = np.array([fields[name] for name in Record], np.uint64)
+        self.record = np.array([fields.get(name, 0) for name in Record], np.uint64)
+        if not (options.profile or options.sample):
+            program.put_off_optimising()
+        parts = parts_of(program.unit, program.target.threads)
+        self.code = TieredCode(parts, imports, program.target, self.record, program.cycles)
         if program.plan.temp_bytes >= _LARGE_ARENA:
             weakref.finalize(self, runtime().free_arenas)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -15,6 +16,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from hlotext import cache
+from hlotext.backend.cpu.emit.llvm import Effort
 from hlotext.backend.cpu.runtime.parts import Part
 from hlotext.backend.cpu.target import host_target
 from hlotext.collector import paused_collector
@@ -73,6 +75,8 @@ def _generating(target: Target) -> Iterator[None]:
     if target.is_x86:
         # Strength reduction takes a third of LLVM's time, and x86 scales an index for nothing.
         switches.append(("disable-lsr", "true", "false"))
+        # A tenth goes into ordering instructions that the processor orders again by itself.
+        switches.append(("disable-post-ra", "true", "false"))
     with ONE_AT_A_TIME, contextlib.ExitStack() as stack:
         for name, value, default in switches:
             llvm.set_option("hlotext", f"-{name}={value}")
@@ -80,13 +84,21 @@ def _generating(target: Target) -> Iterator[None]:
         yield
 
 
+def _key(part: Part, target: Target) -> str:
+    return cache.key_of(part.text, str(part.effort is Effort.AT_ONCE), identity_of(target))
+
+
+def is_cached(part: Part, target: Target) -> bool:
+    return cache.read_entry(_key(part, target)) is not None
+
+
 def object_code(parts: Sequence[Part], target: Target) -> list[bytes]:
     """An object for each part. Those that the cache lacks are generated side by side."""
-    keys = {x: cache.key_of(x.text, str(x.is_cold), identity_of(target)) for x in parts}
+    keys = {part: _key(part, target) for part in parts}
     found = {part: code for part, key in keys.items() if (code := cache.read_entry(key))}
     if missing := [part for part in parts if part not in found]:
         # Were a thread to collect one of llvmlite's objects, it would wait for this one's lock.
-        with _generating(target), paused_collector():
+        with _generating(target), paused_collector() if missing[1:] else contextlib.nullcontext():
             found |= zip(missing, _generated(missing, target), strict=True)
     for part in missing:
         cache.write_entry(keys[part], found[part])
@@ -97,15 +109,18 @@ def _generated(parts: Sequence[Part], target: Target) -> list[bytes]:
     """Each thread has a context and a machine of its own, so it can go past llvmlite's lock."""
     lib, buffers, threads = llvm.ffi.lib, dict[int, Any](), list[threading.Thread]()
     jobs: list[tuple[Any, Any]] = []
+    used = collections.Counter[bool]()
 
     def generate(number: int) -> None:
         error = ctypes.byref(ctypes.c_char_p())
         buffers[number] = lib.LLVMPY_TargetMachineEmitToMemory._cfn(*jobs[number], 1, error)
 
     try:
-        for number, (text, is_cold) in enumerate(parts):
+        for number, (text, effort) in enumerate(parts):
+            is_cold = effort is not Effort.AT_ONCE
             # Even the passes change their machine, so they may not borrow a running thread's.
-            machine = _machine(target, 0 if is_cold else number, is_cold)
+            machine = _machine(target, used[is_cold], is_cold)
+            used[is_cold] += 1
             jobs.append((machine, _prepared(text, machine, is_cold)))
             if number < len(parts) - 1:
                 thread = threading.Thread(target=generate, args=(number,))
