@@ -136,13 +136,13 @@ def _call(program: JaxProgram, operands: list[str], takes: list[str], gives: lis
         "#stablehlo.output_operand_alias<"
         f"output_tuple_indices = [{results[result] if len(gives) > 1 else ''}], "
         f"operand_index = {arguments[argument]}, operand_tuple_indices = []>"
-        for result, argument in program.donated.items()
+        for result, argument in program.traits.donated.items()
     )
     config = ", ".join(f'{name} = "{value}"' for name, value in program.attributes.items())
     attributes = {
         "api_version": "4 : i32",
         "backend_config": f"{{{config}}}",
-        "has_side_effect": str(program.has_effects).lower(),
+        "has_side_effect": str(program.traits.has_effects).lower(),
         "operand_layouts": _row_major(takes),
         "result_layouts": _row_major(gives),
         "output_operand_aliases": f"[{aliases}]",

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import _thread
 import base64
 import ctypes
 import functools
 import hashlib
 import os
-import threading
+import re
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,7 +20,7 @@ import hlotext
 from hlotext.backend.cpu.runtime.loaded import LoadedProgram, arrays_at
 from hlotext.backend.support import problems
 from hlotext.collector import paused_collector
-from hlotext.compiler import compilation_of
+from hlotext.compiler import Compilation, compilation_of
 from hlotext.ir import ops
 from hlotext.ir.attributes import Array
 from hlotext.ir.errors import HloError
@@ -34,6 +35,10 @@ FirstCall = Callable[[list[Array], list[Array], Callable[[], int]], int]
 """It gets the arguments, the results' memory and the call to make. It gives that call's status."""
 _MOST_CARRIED_BYTES = 1 << 20
 """XLA takes about 50 ms to carry a module of this size in a stub."""
+_MOST_BRIEF_BYTES = 16 << 10
+"""A larger module takes long enough for Ctrl-C, which only the caller's thread can heed."""
+_BEARS_ON_STUB = re.compile(rb"custom_call|alias|donor")
+"""Bytecode spells out the names of its ops and attributes. Only these give effects or donation."""
 
 
 class Refusal(HloError):
@@ -44,14 +49,40 @@ class Refusal(HloError):
         self.reasons = reasons
 
 
+class Traits(NamedTuple):
+    """What a stub must tell XLA about its program."""
+
+    donated: Mapping[int, int]
+    """For a result, the argument whose memory it must have. Neither counts tokens."""
+    has_effects: bool
+
+
 class JaxProgram:
+    """LLVM works on it while XLA compiles the stub, and for an eager op all the rest does too."""
+
     def __init__(self, name: str, code: bytes, callbacks: Sequence[Any], key: str) -> None:
+        options = Options(donate=True, callbacks=callbacks)
+        if len(code) <= _MOST_BRIEF_BYTES and not _BEARS_ON_STUB.search(code):
+            self.traits = Traits({}, has_effects=False)
+            self.loaded = _in_background(
+                lambda: self._load(self._compile(name, code, options), options)
+            )
+        else:
+            made = self._compile(name, code, options)
+            self.traits = Traits(made.plan.donated, _has_effects(made.static))
+            self.loaded = _in_background(self._load, made, options)
+        self.first_call: FirstCall | None = None
+        self.attributes = {"key": key, "maker": self.maker}
+        """What the stub tells `instantiate`. Another process needs the module too."""
+        if not callbacks and len(code) <= _MOST_CARRIED_BYTES:
+            self.attributes["module"] = base64.b64encode(code).decode()
+
+    def _compile(self, name: str, code: bytes, options: Options) -> Compilation:
         with paused_collector():
             module = module_from_stablehlo(code, name, sources=False)
             if found := problems(module):
                 raise Refusal(*found)
-            options, signature = Options(donate=True, callbacks=callbacks), Signature.of(module)
-            made = compilation_of(module, "cpu", options)
+            signature, made = Signature.of(module), compilation_of(module, "cpu", options)
             self._arguments = [shape for _, shape in signature.parameters]
             self._shapes = self._arguments + signature.results
             if any(shape.dynamic for shape in self._shapes):
@@ -60,30 +91,31 @@ class JaxProgram:
             require_memory(made.plan.temp_bytes)
         except HloError as error:
             raise Refusal(error.message) from None
-        self.loaded = _in_background(LoadedProgram, made.program, len(self._arguments), options)
-        """LLVM works on it while XLA compiles the stub. For an eager op the two take as long."""
-        self.donated: dict[int, int] = made.plan.donated
-        """For a result, the argument whose memory it must have. Neither counts tokens."""
-        self.has_effects, self.is_repeatable = _traits(module)
-        self.first_call: FirstCall | None = None
-        self.attributes = {"key": key, "maker": self.maker}
-        """What the stub tells `instantiate`. Another process needs the module too."""
-        if not callbacks and len(code) <= _MOST_CARRIED_BYTES:
-            self.attributes["module"] = base64.b64encode(code).decode()
         self._sizes = np.array([shape.nbytes for shape in self._shapes], np.uint64)
+        self._is_repeatable = _is_repeatable(module)
+        return made
+
+    def _load(self, made: Compilation, options: Options) -> LoadedProgram:
+        return LoadedProgram(made.program, len(self._arguments), options)
+
+    @property
+    def is_repeatable(self) -> bool:
+        self.loaded.result()
+        return self._is_repeatable
 
     @property
     def maker(self) -> str:
         """A stub is right only for a program that agrees in this."""
-        return f"hlotext {hlotext.__version__} {sorted(self.donated.items())}"
+        return f"hlotext {hlotext.__version__} {sorted(self.traits.donated.items())}"
 
     @property
     def has_failed(self) -> bool:
         return self.loaded.done() and self.loaded.exception() is not None
 
     def new_state(self) -> State:
+        record = self.loaded.result().record
         check, self.first_call = self.first_call, None
-        return State(self, self.loaded.result().record, self._sizes, check and self._through(check))
+        return State(self, record, self._sizes, check and self._through(check))
 
     def _through(self, first_call: FirstCall) -> Callable[[int], int]:
         loaded = self.loaded.result()
@@ -107,21 +139,29 @@ def _in_background(function: Callable[..., _T], *args: Any) -> Future[_T]:
             future.set_exception(error)
 
     try:
-        threading.Thread(target=work, args=args, name="hlotext").start()
+        # A `threading.Thread` would take the interpreter at once, before XLA has got to work.
+        _thread.start_new_thread(work, args)
     except RuntimeError:  # No thread can start while Python exits, or past the system's limit.
         work(*args)
     return future
 
 
-def _traits(module: Module) -> tuple[bool, bool]:
-    """Whether it has side effects, and whether a second run would be the same and go unseen."""
-    found = [i.op for computation in module.computations for i in computation.instructions]
-    calls = [op for op in found if isinstance(op, ops.CustomCall)]
-    has_effects = any(op.custom_call_has_side_effect for op in calls)
+def _ops_of(module: Module) -> list[ops.Op]:
+    return [i.op for computation in module.computations for i in computation.instructions]
+
+
+def _has_effects(module: Module) -> bool:
+    calls = [op for op in _ops_of(module) if isinstance(op, ops.CustomCall)]
+    return any(op.custom_call_has_side_effect for op in calls)
+
+
+def _is_repeatable(module: Module) -> bool:
+    """Whether a second run would be the same and go unseen."""
+    found = _ops_of(module)
+    targets = [op.custom_call_target for op in found if isinstance(op, ops.CustomCall)]
     has_tokens = any(not x.dtype.has_data for x in module.entry.root.shape.leaves())
-    is_seen = has_effects or has_tokens or any("callback" in op.custom_call_target for op in calls)
-    is_random = any(isinstance(op, ops.Rng | ops.RngGetAndUpdateState) for op in found)
-    return has_effects, not (is_seen or is_random)
+    is_seen = _has_effects(module) or has_tokens or any("callback" in x for x in targets)
+    return not (is_seen or any(isinstance(op, ops.Rng | ops.RngGetAndUpdateState) for op in found))
 
 
 class Programs:

@@ -92,12 +92,10 @@ def _with_stubs(request: Request, parts: list[str]) -> Any:
     modules = {name: mlir.extracted(request.module, name) for name in parts}
     modules = modules or {"main": request.module}
     made = {name: _program(request, module) for name, module in modules.items()}
-    if parts:
-        stubs = mlir.with_stub_functions(request.module, made)
-    else:
-        stubs = mlir.stub_module(request.module, made["main"])
     try:
-        return request.by_xla(stubs)
+        if parts:
+            return request.by_xla(mlir.with_stub_functions(request.module, made))
+        return request.by_xla(mlir.stub_module(request.module, made["main"]))
     finally:
         for program in made.values():
             program.loaded.result()  # Its own error says more than XLA's account of it.
