@@ -37,6 +37,7 @@ from hlotext.passes.fusion.nests import fuse_loops
 from hlotext.passes.fusion.rows import fuse_rows
 from hlotext.passes.loops.batch_major import put_batches_first
 from hlotext.passes.loops.batches import carry_flags
+from hlotext.passes.loops.columns import carry_columns_as_rows
 from hlotext.passes.loops.counters import use_counter_ranges
 from hlotext.passes.loops.invariant_motion import hoist_invariants
 from hlotext.passes.loops.simplify import simplify_conditionals, simplify_loops
@@ -141,6 +142,12 @@ PASSES = {
             "while-loop-batch-major",
             "Put the batch first in a batched loop",
             put_batches_first,
+            takes_target=True,
+        ),
+        Pass(
+            "while-loop-columns",
+            "Transpose an array that a loop fills by columns",
+            carry_columns_as_rows,
             takes_target=True,
         ),
         Pass("while-loop-unroller", "Unroll short loops", unroll_loops),
@@ -298,6 +305,8 @@ class Pipeline:
                     self.run(["tuple-simplifier", "dce"])
             if not changed:
                 break
+            self.run(_CLEAN_UP)
+        if self.run(["while-loop-columns"]):
             self.run(_CLEAN_UP)
         if self.run(["optimization-barrier-expander", "gemm-rewriter"]):
             self.run(["tuple-simplifier", "dce"])

@@ -11,9 +11,10 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from hlotext.backend.cpu.emit.batches import write_batch
+from hlotext.backend.cpu.emit.batches import Items, write_batch
 from hlotext.backend.cpu.emit.lapack import LapackWriter
 from hlotext.backend.cpu.emit.llvm import Unit, parameters
+from hlotext.backend.cpu.emit.panel_solves import has_panel_routine, panel_writer
 from hlotext.backend.cpu.emit.small_matrices import SmallMatrixWriter, is_small
 from hlotext.backend.cpu.emit.sparse import SparseWriter
 from hlotext.ir import ops
@@ -69,14 +70,16 @@ class Libraries:
 
     def _generate(self, target: str, instruction: Instruction) -> LibraryFunction:
         name = f"{target}.{len(self._functions)}"
-        writer: LapackWriter | SmallMatrixWriter | SparseWriter
+        writer: Items
         if target == sparse.TARGET:
             writer = SparseWriter(instruction, self._target)
         elif is_small(call := lapack.LapackCall(target, instruction), self._target):
             writer = SmallMatrixWriter(self._unit, name, call, self._target)
+        elif has_panel_routine(call):
+            writer = panel_writer(self._unit, call, self._target)
         else:
-            writer = LapackWriter(self._unit, lapack.lapack_call(target, instruction))
-            self.addresses[writer.symbol] = lapack.routine_address(writer.call.routine)
+            writer = caller = LapackWriter(self._unit, lapack.lapack_call(target, instruction))
+            self.addresses[caller.symbol] = lapack.routine_address(call.routine)
             self.importers.append(instruction)
         scratch_bytes = write_batch(self._unit, name, writer, self._target)
         return LibraryFunction(name, scratch_bytes, writer.count * writer.cycles)

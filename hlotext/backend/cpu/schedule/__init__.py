@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from hlotext.backend.cpu.schedule.edges import without_edges
 from hlotext.backend.cpu.schedule.fourier import LineBlocks, schedule_fourier
 from hlotext.backend.cpu.schedule.lanes import LaneBlocks, schedule_lanes
 from hlotext.backend.cpu.schedule.nests import NestTasks, schedule_nest
@@ -67,7 +68,7 @@ def _with_gathers(kernel: Kernel, target: Target) -> tuple[list[Stage], list[Buf
     for stage in kernel.stages:
         product = tiled_product(stage, target) if isinstance(stage, Nest) else None
         nests = product and with_left_gathered(product, target, f"gathered{len(shared)}")
-        stages += nests or [stage]
+        stages += nests or (without_edges(stage, target) if isinstance(stage, Nest) else [stage])
         shared += [nests[0].stores[0].buffer] if nests else []
     return stages, shared
 

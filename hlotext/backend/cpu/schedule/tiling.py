@@ -136,7 +136,8 @@ class _Tiler:
             # Those that half of the second-level cache holds share one fetch of the left.
             fitting = self._target.l2_bytes // 2 // (depth * self._dtype.nbytes * self._span)
             return min(max(fitting, 1) * self._span, widest_panel(self._dtype))
-        is_near = self._left_strides and rows * depth * self._dtype.nbytes <= self._target.l3_bytes
+        is_in_order = self._left_strides and self._left_strides[1] == 1
+        is_near = is_in_order and rows * depth * self._dtype.nbytes <= self._target.l3_bytes
         if 2 * rows <= self._strip_rows or (is_near and depth > self._short_depth):
             return self._span
         return widest_panel(self._dtype)

@@ -1,0 +1,87 @@
+"""Gives the edges of a stencil loops of their own, so that its inside needs no masked loads."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from hlotext.kernel.expr import (
+    FALSE,
+    TRUE,
+    Apply,
+    Const,
+    Expr,
+    IndexValue,
+    Load,
+    Substitution,
+    binary,
+    is_op,
+    select,
+    walk,
+)
+from hlotext.kernel.index import Axis
+from hlotext.kernel.program import Nest
+from hlotext.target import Target
+
+_LEAST_INSIDE = 0.75
+"""Of a row. Edges are mostly too narrow for vectors."""
+_PAYING_FORKS = 4
+"""Three nests take longer to compile than one, which pays for this many forks' cycles in points."""
+
+
+def without_edges(nest: Nest, target: Target) -> list[Nest]:
+    """Nests that together do the same."""
+    is_busy = nest.points * nest.runs >= _PAYING_FORKS * target.fork_cycles
+    # AVX-512 masks a load for nothing.
+    if nest.reduced or not nest.axes or not is_busy or target.vector_bytes == 64:
+        return [nest]
+    axis = nest.axes[-1]
+    tests = walk(x.guard for x in nest.loads() if x.guard is not None)
+    cuts = sorted(cut for x in tests if (cut := _cut(x, axis)) and 0 < cut < axis.extent)
+    if not cuts:
+        return [nest]
+    # Of a stencil that reaches several elements, only the inside is worth having without tests.
+    bounds = [0, *cuts, axis.extent]
+    start, stop = max(itertools.pairwise(bounds), key=lambda pair: pair[1] - pair[0])
+    if stop - start < _LEAST_INSIDE * axis.extent:
+        return [nest]
+    parts = itertools.pairwise((0, start, stop, axis.extent))
+    return [_part(nest, axis, low, high) for low, high in parts if low < high]
+
+
+def _cut(test: Expr, axis: Axis) -> int | None:
+    """The first point of the axis at which the test's answer differs from the one before."""
+    if not is_op(test, "le"):
+        return None
+    for side, (x, bound) in enumerate((test.args[::-1], test.args)):
+        if isinstance(x, IndexValue) and isinstance(bound, Const) and x.index.terms == {axis: 1}:
+            return int(bound.value) - x.index.constant + side
+    return None
+
+
+def _part(nest: Nest, axis: Axis, start: int, stop: int) -> Nest:
+    own = Axis(axis.name, stop - start)
+    axes = [*nest.axes[:-1], *[own] * (own.extent > 1)]
+    return nest.substitute(_Deciding({axis: own.index + start}), axes, ())
+
+
+class _Deciding(Substitution):
+    """It also drops the tests that the new ranges decide."""
+
+    def _rebuild(self, node: Expr, args: Sequence[Expr]) -> Expr:
+        new = super()._rebuild(node, args)
+        if isinstance(new, Load) and isinstance(new.guard, Const):
+            return Load(new.buffer, new.index) if new.guard.value else Const(0, new.dtype)
+        if not isinstance(new, Apply) or new is node:
+            return new
+        if new.op == "le" and (left := _range(args[0])) and (right := _range(args[1])):
+            return TRUE if left[1] <= right[0] else FALSE if left[0] > right[1] else new
+        if new.op in ("and", "or"):
+            return binary(new.op, *args)
+        return select(*args) if new.op == "select" else new
+
+
+def _range(x: Expr) -> tuple[float, float] | None:
+    if isinstance(x, IndexValue):
+        return x.index.low, x.index.high
+    return (x.value, x.value) if isinstance(x, Const) and x.dtype.is_integer else None
