@@ -102,12 +102,15 @@ def failure_of(module, seed, setting):
         with (
             low_thresholds(setting.has_low_thresholds),
             patch("hlotext.kernel.lower.lower", verified),
+            patch("hlotext.backend.cpu.emit.effort._MOST_PUT_OFF", 2500),
         ):
             options = {"threads": setting.threads, "disable_passes": setting.disabled}
             like = SMALL_CACHES[seed % 3] if setting.has_low_thresholds else None
             run = compile_for(module, setting.device, like, **options)
+        is_cpu = not setting.device.startswith("gpu")
         placed = [guarded(x, setting.ends_at_page) for x in args]
-        results = [run(*placed), run(*placed)]  # The second finds used scratch memory.
+        # The second call has optimised code, and finds used scratch memory.
+        results = [run(*placed), run.repeatable(placed)() if is_cpu else run(*placed)]
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1].name
         return f"{type(error).__name__} in {place}", traceback.format_exc()

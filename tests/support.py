@@ -186,6 +186,7 @@ def command(*words, stdin=None, cwd=ROOT, status=0, env=None):
 
 LOW_THRESHOLDS = {
     "backend.cpu.emit.program": {"_STEPS_PER_FUNCTION": 5},
+    "backend.cpu.schedule.edges": {"_LEAST_INSIDE": 0, "_PAYING_FORKS": 0},
     "plan": {"_LARGE_COPY": 1, "_LEAST_ROUNDS": 2},
     "plan.allocation": {"_LEAST_TEMPORARY_BYTES": 1, "_LEAST_RESULT_BYTES": 1},
     "passes.algebra.updates": {"_LEAST_RATIO": 0},
@@ -196,6 +197,8 @@ LOW_THRESHOLDS = {
     "passes.fusion.row_locality": {"MIN_PRODUCT_ROWS": 4},
     "passes.fusion.loops": {"MIN_ROWS": 2},
     "passes.loops.batch_major": {"MIN_ROWS": 2},
+    "passes.loops.columns": {"_LEAST_COLUMN": 1},
+    "passes.winograd": {"_LEAST_VECTORS": 0, "_LEAST_TILES": 1},
     "kernel.reductions": {"_LEAST_SPLIT_POINTS": 5},
 }
 

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support import GOLDEN, ROOT, assert_same, command, golden_target, whole_numbers
+from support import GOLDEN, ROOT, assert_same, command, golden_target, low_thresholds, whole_numbers
 
 import hlotext
 from hlotext.passes.pipeline import PASSES, Pipeline
@@ -33,7 +33,8 @@ def test_pass(path, golden):
     """Meaning comes before text, so updating the goldens cannot bless a wrong rewrite."""
     before = hlotext.load(path)
     pipeline = Pipeline(before.clone(), golden_target(path), verify=True)
-    assert pipeline.run(passes_named_in(path))
+    with low_thresholds("// thresholds: low" in path.read_text()):
+        assert pipeline.run(passes_named_in(path))
     after = hlotext.parse(str(pipeline.module))
     old, new = (hlotext.compile(module, "interpreter") for module in (before, after))
     rounding = re.search(r"// tolerance: (\S+)", path.read_text())  # If it reorders a float sum.

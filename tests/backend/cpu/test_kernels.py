@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 from kernel_cases import CASES, ZERO
 from support import (
@@ -12,8 +13,13 @@ from support import (
     compile_for,
     entry,
     listed,
+    require_device,
     whole_numbers,
 )
+
+import hlotext
+from hlotext.compiler import stage_text
+from hlotext.runtime.executable import Options
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -91,3 +97,25 @@ def test_bounded_dynamic_sizes(device, name):
     (x,) = whole_numbers(module)
     for size in (6,) if name == "set size" else (1, 4, 6):
         assert_same(run(x[:size]), reference(x[:size]))
+
+
+@pytest.mark.parametrize(("low", "high"), [(1, 1), (3, -2), (-2, 5), (0, 1)])
+def test_the_edges_of_a_stencil(low, high):
+    require_device("x86-64-v3")
+    module = entry(f"""x = f32[300,600] parameter(0)
+        wide = pad(x, f32[] constant(7)), padding=1_-1x{low}_{max(high, -low)}
+        moved = slice(wide), slice={{[0:300], [0:600]}}
+        head = slice(x), slice={{[0:300], [0:2]}} rest = slice(x), slice={{[0:300], [2:600]}}
+        rolled = concatenate(rest, head), dimensions={{1}} y = subtract(moved, rolled)""")
+    assert "i1 < 600" not in stage_text(module, "cpu", "schedule", Options(cpu="x86-64-v3"))
+    assert_agrees_with_interpreter(module, "x86-64-v3")
+
+
+@pytest.mark.parametrize("name", ["cpu", "x86-64"])
+def test_every_bf16_rounds_its_neighbourhood_to_even(name):
+    require_device(name)
+    lows = np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32)
+    x = (np.arange(1 << 16, dtype=np.uint32)[:, None] << 16 | lows).view(np.float32).ravel()
+    module = entry(f"y = f32[{x.size}] convert(bf16[{x.size}] convert(f32[{x.size}] parameter(0)))")
+    wanted = hlotext.compile(module, "interpreter")(x)
+    assert_same(compile_for(module, name)(x), wanted, signed_zeros=True)

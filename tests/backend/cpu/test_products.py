@@ -14,9 +14,11 @@ from support import (
     listed,
     low_thresholds,
     require_device,
+    whole_numbers,
 )
 
 from hlotext.compiler import stage_text
+from hlotext.data.constants import freeze
 from hlotext.runtime.executable import Options
 
 TYPES = [("f32", "f32")] * 3 + [("f64", "f64"), ("bf16", "f32"), ("s8", "s32"), ("s32", "s32")]
@@ -92,3 +94,20 @@ def test_product(name, seed):
     like, threads = pick.choice([EAGER, *SMALL_CACHES]), pick.randint(1, 3)
     with low_thresholds(like is not EAGER):
         assert_agrees_with_interpreter(random_product(pick), name, like=like, threads=threads)
+
+
+@pytest.mark.parametrize("name", ["cpu", "x86-64"])
+@given(seed=strategies.integers(0, 2**32))
+def test_constant_weights(name, seed):
+    """They are packed once, and several of their panels then make one."""
+    require_device(name)
+    pick = random.Random(seed)
+    dtype, like = pick.choice(["f32", "f64"]), pick.choice([EAGER, *SMALL_CACHES])
+    batch, m, k = pick.randint(1, 2), pick.choice([5, 31, 100]), pick.choice([7, 40, 65])
+    n = 64 * pick.randint(1, 5)
+    module = entry(f"""x = {dtype}[{batch},{m},{k}] parameter(0)
+        w = {dtype}[{n},{batch},{k}] parameter(1)
+        y = dot(x, w), lhs_batch_dims={{0}}, rhs_batch_dims={{1}},
+        lhs_contracting_dims={{2}}, rhs_contracting_dims={{2}} z = abs(y)""")
+    module = freeze(module, {"w": whole_numbers(module, 1)[1]})
+    assert_agrees_with_interpreter(module, name, like=like, threads=pick.randint(1, 3))

@@ -106,7 +106,8 @@ def test_lu(letter, m, n):
 
 
 @pytest.mark.parametrize(
-    ("letter", "n", "uplo"), [("s", 1, "L"), ("d", 9, "U"), ("c", 4, "U"), ("z", 3, "L")]
+    ("letter", "n", "uplo"),
+    [("s", 1, "L"), ("d", 9, "U"), ("c", 4, "U"), ("z", 3, "L"), ("s", 131, "U"), ("d", 80, "L")],
 )
 def test_cholesky(letter, n, uplo):
     a = matrices(letter, n, n)[:USUAL] + 2 * (n + 2) * np.eye(n, dtype=NUMPY[letter])
@@ -114,13 +115,20 @@ def test_cholesky(letter, n, uplo):
     got, wanted = both("potrf", letter, [a], [("T", n, n), ("I",)], uplo=uplo)
     assert list(got[1]) == list(wanted[1]) == [n // 2 + 1] + [0] * (USUAL - 1)
     assert_close(got[0][1:], wanted[0][1:], size_of(wanted[0][1:]), 4)
+    unread = np.tri(n, k=-1, dtype=bool)
+    a[:, unread if uplo == "U" else unread.T] = np.nan
+    again, _ = both("potrf", letter, [a], [("T", n, n), ("I",)], uplo=uplo)
+    np.testing.assert_array_equal(again[0][1:], np.where(np.isnan(a), a, got[0])[1:])
 
 
-@pytest.mark.parametrize(("letter", "count"), [("c", USUAL), ("d", 1)])
-def test_triangular_solves(letter, count):
+@pytest.mark.parametrize(
+    ("letter", "count", "n", "m"),
+    [("c", USUAL, 5, 3), ("d", 1, 5, 3), ("d", 2, 37, 75), ("s", 1, 66, 1), ("s", 1, 3, 301)],
+)
+def test_triangular_solves(letter, count, n, m):
     for side, uplo, trans, diag in itertools.product("LR", "LU", "NTC", "NU"):
-        dims, unread = (5, 3) if side == "L" else (3, 5), np.tri(5, k=(diag == "U") - 1, dtype=bool)
-        a = matrices(letter, 5, 5)[:count] + 6 * np.eye(5, dtype=NUMPY[letter])
+        dims, unread = (n, m) if side == "L" else (m, n), np.tri(n, k=(diag == "U") - 1, dtype=bool)
+        a = matrices(letter, n, n)[:count] / -(-n // 5) + 6 * np.eye(n, dtype=NUMPY[letter])
         a[:, unread if uplo == "U" else unread.T] = np.nan
         args = [a, matrices(letter, *dims, seed=1)[:count]]
         settings = {"side": side, "uplo": uplo, "trans_x": trans, "diag": diag}
