@@ -112,6 +112,7 @@ def named(name: str) -> DType:
     return BY_NAME[name]
 
 
+@functools.cache
 def from_numpy(dtype: np.dtype[Any]) -> DType | None:
     return _BY_NUMPY_NAME.get(dtype.name)
 

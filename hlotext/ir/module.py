@@ -63,11 +63,11 @@ class Instruction:
 
     @property
     def dtype(self) -> DType:
-        return self.array.dtype
+        return self.shape.dtype  # type: ignore[union-attr]  # Passes ask too often for a check.
 
     @property
     def dims(self) -> tuple[int, ...]:
-        return self.array.dims
+        return self.shape.dims  # type: ignore[union-attr]
 
     @property
     def sharding(self) -> Sharding | None:
@@ -108,9 +108,7 @@ class Computation:
         return users
 
     def callees(self) -> Iterator[Computation]:
-        for instruction in self.instructions:
-            if instruction.op.callee_fields:
-                yield from instruction.op.callees
+        return iter([c for i in self.instructions if i.op.callee_fields for c in i.op.callees])
 
     def clone(self) -> Computation:
         """A copy with instructions of its own, which call the same computations."""
@@ -187,10 +185,11 @@ def callees_first(roots: Sequence[Computation]) -> list[Computation]:
     stack = [(root, root.callees()) for root in reversed(roots)]
     while stack:
         computation, callees = stack[-1]
-        waiting = None if computation in done else next((c for c in callees if c not in done), None)
-        if waiting is None:
+        for callee in callees:
+            if callee not in done:
+                stack.append((callee, callee.callees()))
+                break
+        else:
             done[computation] = None
             stack.pop()
-        else:
-            stack.append((waiting, waiting.callees()))
     return list(done)

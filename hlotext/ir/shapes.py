@@ -53,7 +53,7 @@ class Shape:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.nbytes
+        return math.prod(self.dims) * self.dtype.nbytes
 
     def with_dtype(self, dtype: DType) -> Shape:
         return Shape(dtype, self.dims, self.dynamic)

@@ -35,7 +35,7 @@ FirstCall = Callable[[list[Array], list[Array], Callable[[], int]], int]
 """It gets the arguments, the results' memory and the call to make. It gives that call's status."""
 _MOST_CARRIED_BYTES = 1 << 20
 """XLA takes about 50 ms to carry a module of this size in a stub."""
-_MOST_BRIEF_BYTES = 16 << 10
+_MOST_BRIEF_BYTES = 4 << 10
 """A larger module takes long enough for Ctrl-C, which only the caller's thread can heed."""
 _BEARS_ON_STUB = re.compile(rb"custom_call|alias|donor")
 """Bytecode spells out the names of its ops and attributes. Only these give effects or donation."""

@@ -20,7 +20,7 @@ def eliminate_common_subexpressions(module: Module) -> bool:
     effects = Effects()
     first_computation: dict[Hashable, Computation] = {}
     merged: dict[Computation, Computation] = {}
-    first: dict[Hashable, Instruction] = {}
+    first: dict[tuple[object, ...], Instruction] = {}
     rules = RuleSet()
 
     @rules.on(*_MERGEABLE)
@@ -32,6 +32,12 @@ def eliminate_common_subexpressions(module: Module) -> bool:
             return None
         if kind in COMMUTATIVE and id(operands[0]) > id(operands[1]):
             operands = operands[::-1]
+        # Few instructions share their operands, and an op and a shape are slow to hash.
+        if not operands:
+            return first.setdefault((op, root.shape), root)
+        other = first.setdefault((kind, operands), root)
+        if other is root or (other.op == op and other.shape == root.shape):
+            return other
         return first.setdefault((op, operands, root.shape), root)
 
     changed = False

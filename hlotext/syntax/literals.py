@@ -20,6 +20,9 @@ _REAL = r"-?nan\(\w*\)|[^\s,{}()]++"
 _SCALAR = re.compile(_REAL)
 _PAIR = re.compile(rf"\(\s*({_REAL})\s*,\s*({_REAL})\s*\)")
 _FLOAT = re.compile(r"-?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|inf|nan(?:\(0x\w+\))?)")
+_MODERATE = re.compile(r"-?[0-9]{1,15}(?:\.[0-9]*)?(?:e[-+]?[01]?[0-9])?")
+_PLAIN_FLOATS = (dtypes.F32, dtypes.F64)
+"""Most constants are one such number, which cannot overflow these."""
 _INTEGER = re.compile(r"-?[0-9]{1,20}")
 _FILLER = re.compile(r"[\s,]+")
 _ELIDED = re.compile(r"\{\s*\.\.\.\s*\}")
@@ -42,6 +45,10 @@ def read_literal(text: str, shape: AnyShape) -> Literal:
         raise HloError(f"a constant cannot be {shape}")
     if _ELIDED.fullmatch(text):
         return Literal(None)
+    if not shape.dims and shape.dtype in _PLAIN_FLOATS and _MODERATE.fullmatch(text):
+        array = np.array(float(text), shape.dtype.numpy)
+        array.flags.writeable = False
+        return Literal(array)
     element = _PAIR if shape.dtype.is_complex else _SCALAR
     words = element.findall(text)
     if len(words) == 1 and "{" not in text and 0 < shape.size <= _LARGEST_BARE_VALUE:

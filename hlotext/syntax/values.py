@@ -203,14 +203,21 @@ def value_parser() -> lark.Lark:
 
 _VALUES = _AllValues()
 _NUMBERS = r"((?:[0-9]{1,20}(?:,[0-9]{1,20})*)?)"
+_RANGE = r"\[[0-9]{1,20}(?::[0-9]{1,20}){1,2}\]"
 _PLAIN: dict[str, tuple[re.Pattern[str], Callable[[list[str]], Any]]] = {
     "sizes": (re.compile(rf"\[{_NUMBERS}\]"), _VALUES.sizes),
     "layout": (re.compile(rf"\{{{_NUMBERS}\}}"), lambda x: _VALUES.layout([_VALUES.integers(x)])),
     "dims": (re.compile(rf"\{{{_NUMBERS}\}}"), _VALUES.integers),
     "integer": (re.compile("([0-9]{1,20})"), _VALUES.integer),
+    "boolean": (re.compile("(true|false)"), _VALUES.boolean),
+    "string": (re.compile(r'("[\w.$]*")', re.ASCII), _VALUES.string),
+    "slice": (
+        re.compile(rf"\{{({_RANGE}(?:, {_RANGE})*)\}}"),
+        lambda x: tuple(_VALUES.range(part.strip(" []").split(":")) for part in x),
+    ),
     "word": (re.compile("(k?[A-Z][A-Za-z]*)"), _VALUES.word),
 }
-"""Most distinct texts are bare numbers or words, and Lark takes ten times as long to start."""
+"""Most distinct texts are numbers, ranges or words, and Lark takes ten times as long to start."""
 
 
 @functools.lru_cache(maxsize=DISTINCT_TEXTS)
