@@ -143,6 +143,8 @@ class PlanBuilder:
         if self._routines.is_on_host(i):
             outputs = [self._new(i.name, leaf.nbytes) for leaf in data_leaves(i.shape)]
             inputs = unnest(tuple(operands))
+            if (number := self._routines.host_overwrites(i)) is not None:
+                outputs[0].may_replace.append(inputs[number])
             self._step(
                 HostCall(i, inputs, outputs, self._scratch(i, self._routines.host_scratch(i))),
                 inputs,

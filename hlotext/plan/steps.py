@@ -87,6 +87,9 @@ class Routines(Protocol):
 
     def host_scratch(self, instruction: Instruction) -> int: ...
 
+    def host_overwrites(self, instruction: Instruction) -> int | None:
+        """The operand whose memory the first result may take."""
+
 
 @dataclass(eq=False)
 class Run:

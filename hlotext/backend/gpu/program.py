@@ -106,6 +106,9 @@ class Program:
     def is_on_host(self, instruction: Instruction) -> bool:
         return is_host_call(instruction) and not library_call(instruction, self.target, self._world)
 
+    def host_overwrites(self, instruction: Instruction) -> None:
+        return None
+
     def host_scratch(self, instruction: Instruction) -> int:
         return 0
 

@@ -33,6 +33,8 @@ class LibraryFunction(NamedTuple):
     name: str
     scratch_bytes: int
     cycles: float
+    overwrites: int | None = None
+    """The operand whose memory the first result may take."""
 
 
 class Libraries:
@@ -82,4 +84,5 @@ class Libraries:
             self.addresses[caller.symbol] = lapack.routine_address(call.routine)
             self.importers.append(instruction)
         scratch_bytes = write_batch(self._unit, name, writer, self._target)
-        return LibraryFunction(name, scratch_bytes, writer.count * writer.cycles)
+        overwrites = writer.overwrites if isinstance(writer, SmallMatrixWriter) else None
+        return LibraryFunction(name, scratch_bytes, writer.count * writer.cycles, overwrites)

@@ -87,6 +87,9 @@ class Program:
     def host_scratch(self, instruction: Instruction) -> int:
         return self.libraries.function_for(instruction).scratch_bytes
 
+    def host_overwrites(self, instruction: Instruction) -> int | None:
+        return self.libraries.function_for(instruction).overwrites
+
     def routine_for(self, instruction: Instruction) -> CpuRoutine:
         return self._routines[self._kernels[instruction]]
 

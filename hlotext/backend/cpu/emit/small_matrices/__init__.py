@@ -118,6 +118,9 @@ class SmallMatrixWriter:
         self.cycles: float = (
             work * (1 + a.dtype.is_complex) + is_iterated * a.size * _CYCLES_PER_SWEEP
         )
+        sizes = [x.nbytes for x in call.operands]
+        self.overwrites = sizes.index(size) if (size := call.results[0].nbytes) in sizes else None
+        """A group is read whole before any of it is written."""
         self._group = self._write_group(f"{name}.group")
 
     def write(self, f: Function, buffers: list[Value], scratch: Value, index: Int) -> None:
