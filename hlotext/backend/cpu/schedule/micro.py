@@ -10,6 +10,8 @@ from hlotext.target import Target
 
 _PANEL_ROW_BYTES = 256
 """Four AVX-512 registers."""
+MOST_STEPS = 4
+"""In a round. They gain 3% over two, where the core's other thread shares its decoders."""
 _MAX_HEIGHT = 8
 """Each row has a pointer, and x86 has no registers for more."""
 
@@ -25,13 +27,10 @@ class Micro(NamedTuple):
     left_step: int | None = None
     """With few registers a step is so short that the loop's own instructions hold it up.
 
-    Given this constant, an even depth and a right step of `width`, the loop is unrolled.
+    Given this constant, and with a right step of `width`, the loop can be unrolled.
     """
-
-    @property
-    def steps(self) -> int:
-        """Of the sum, in one round of the loop. More than two only lengthen the code."""
-        return 2 if self.left_step else 1
+    steps: int = 1
+    """Of the sum, in one round of the loop. The depth is a multiple."""
 
     def passes(self, rows: int, target: Target) -> int:
         span = target.micro_tile_width(self.dtype)
@@ -40,7 +39,8 @@ class Micro(NamedTuple):
     @property
     def name(self) -> str:
         lines = f".ahead{self.prefetched_lines}" * (self.prefetched_lines != 1)
-        kind = ".pairs" * self.is_paired + lines + f".step{self.left_step}" * bool(self.left_step)
+        steps = f".{self.steps}steps_of{self.left_step}" * bool(self.left_step)
+        kind = ".pairs" * self.is_paired + lines + steps
         return f"multiply.{self.dtype}.{self.height}x{self.width}{kind}"
 
 
@@ -55,6 +55,13 @@ def pass_height(dtype: DType, width: int, target: Target) -> int:
 
 
 def commonest_micros(target: Target) -> list[Micro]:
-    widths = {target.micro_tile_width(F32), widest_panel(F32)}
-    step = 1 if target.has_few_registers else None
-    return [Micro(F32, pass_height(F32, x, target), x, left_step=step) for x in sorted(widths)]
+    span = target.micro_tile_width(F32)
+    height = pass_height(F32, span, target)
+    # Rows that are no multiple of the height are mostly covered with passes of one less.
+    shapes = dict.fromkeys([(height, span), (height - 1, span), (height, widest_panel(F32))])
+    micros = [Micro(F32, *shape) for shape in shapes]
+    return (
+        [x._replace(left_step=1, steps=MOST_STEPS) for x in micros]
+        if target.has_few_registers
+        else micros
+    )

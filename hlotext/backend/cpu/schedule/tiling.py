@@ -5,10 +5,11 @@ docs/architecture.md has the picture.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from hlotext.backend.cpu.schedule.grid import Grid, balanced
-from hlotext.backend.cpu.schedule.micro import Micro, pass_height, widest_panel
+from hlotext.backend.cpu.schedule.micro import MOST_STEPS, Micro, pass_height, widest_panel
 from hlotext.kernel.expr import Load, walk
 from hlotext.kernel.index import Axis
 from hlotext.kernel.products import Product
@@ -68,8 +69,9 @@ def _cut_axis(strips: Grid, is_in_place: bool) -> Axis:
     return next((a for a in reversed(axes) if strips.sizes[a] < a.extent), axes[0])
 
 
-def _is_always_even(depths: Grid) -> bool:
-    return any(size % 2 == axis.extent % 2 == 0 for axis, size in depths.sizes.items())
+def _steps_in_a_round(depths: Grid, most: int) -> int:
+    """A power of two that divides every depth."""
+    return max(math.gcd(size, axis.extent, most) for axis, size in depths.sizes.items())
 
 
 class _Tiler:
@@ -104,8 +106,10 @@ class _Tiler:
         packs_right = not (right_step and self._reads_right_in_place(right_step, reuse))
         micro = Micro(self._dtype, self._height, self._micro_width, is_paired)
         is_dense = packs_right or right_step == micro.width
-        if self._target.has_few_registers and is_dense and _is_always_even(depths):
-            micro = micro._replace(left_step=left_steps[1])
+        # A left factor that is read across its rows is bound by its loads.
+        steps = _steps_in_a_round(depths, MOST_STEPS if left_steps[1] == 1 else 2)
+        if self._target.has_few_registers and is_dense and steps > 1:
+            micro = micro._replace(left_step=left_steps[1], steps=steps)
         micro = micro._replace(prefetched_lines=self._prefetched_lines(micro, strips))
         factors = left_steps, patch, right_step, packs_right
         return Tiling(self._panels, depths, strips, tiles, micro, *factors, self._width)
