@@ -50,11 +50,15 @@ def put_off(
     unit: Unit, steps: Sequence[Step], runners: Sequence[Function], libraries: Libraries
 ) -> None:
     """Marks the functions that would take longer to optimise than that saves the first call."""
-    losses, lines = _losses(unit, steps, runners, libraries), 0
-    for f in sorted(losses, key=lambda f: losses[f] / f.size):
-        pays = losses[f] < f.size * _LINE_CYCLES and lines + f.size <= _MOST_PUT_OFF
-        if pays and f.effort is Effort.AT_ONCE:
-            f.effort, lines = Effort.LATER, lines + f.size
+    losses, lines, chosen = _losses(unit, steps, runners, libraries), 0, []
+    functions = [f for f in unit.functions if f.effort is Effort.AT_ONCE]
+    for f in sorted(functions, key=lambda f: losses[f] / f.size):
+        if losses[f] < f.size * _LINE_CYCLES and lines + f.size <= _MOST_PUT_OFF:
+            chosen.append(f)
+            lines += f.size
+    # A small part of a large program saves too little to have its first calls slowed for it.
+    for f in chosen if 2 * lines >= sum(f.size for f in functions) else ():
+        f.effort = Effort.LATER
 
 
 def _losses(

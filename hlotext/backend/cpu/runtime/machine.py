@@ -123,7 +123,7 @@ def _generated(parts: Sequence[Part], target: Target) -> list[bytes]:
             used[is_cold] += 1
             jobs.append((machine, _prepared(text, machine, is_cold)))
             if number < len(parts) - 1:
-                thread = threading.Thread(target=generate, args=(number,))
+                thread = threading.Thread(target=generate, args=(number,), daemon=False)
                 thread.start()
                 threads.append(thread)
         generate(len(parts) - 1)
