@@ -186,6 +186,8 @@ def command(*words, stdin=None, cwd=ROOT, status=0, env=None):
 
 LOW_THRESHOLDS = {
     "backend.cpu.emit.program": {"_STEPS_PER_FUNCTION": 5},
+    "backend.cpu.schedule.arms": {"_LEAST_WORK": 1},
+    "backend.cpu.schedule.loops": {"_LEAST_BRANCHED_WORK": 0},
     "backend.cpu.schedule.edges": {"_LEAST_INSIDE": 0, "_PAYING_FORKS": 0},
     "plan": {"_LARGE_COPY": 1, "_LEAST_ROUNDS": 2},
     "plan.allocation": {"_LEAST_TEMPORARY_BYTES": 1, "_LEAST_RESULT_BYTES": 1},

@@ -119,3 +119,26 @@ def test_every_bf16_rounds_its_neighbourhood_to_even(name):
     module = entry(f"y = f32[{x.size}] convert(bf16[{x.size}] convert(f32[{x.size}] parameter(0)))")
     wanted = hlotext.compile(module, "interpreter")(x)
     assert_same(compile_for(module, name)(x), wanted, signed_zeros=True)
+
+
+@pytest.mark.parametrize("negatives", [[], [0], [4098], range(4099)], ids=len)
+@pytest.mark.parametrize("is_summed", [False, True])
+def test_a_costly_arm_of_a_select(negatives, is_summed):
+    """One inside another, at each point or on a sum's result, give the bits of plain selects."""
+    start = "reduce(in, f32[] constant(0)), dimensions={1}, to_apply=add_f32"
+    start = start if is_summed else "f32[4099] reshape(first)"
+    module = entry(f"""in = f32[4099,20] parameter(0) first = slice(in), slice={{[0:4099], [0:1]}}
+        x = {start} shared = tanh(x) zero = f32[4099] broadcast(f32[] constant(0))
+        is_negative = compare(x, zero), direction=LT is_low = compare(x, shared), direction=LT
+        inner = select(is_low, log(abs(sine(multiply(x, shared)))), shared)
+        y = select(is_negative, exponential(cosine(inner)), shared)""")
+    x = (
+        np.random.default_rng(0).integers(64, 128, (4099, 20)).astype(np.float32) / 64
+    )  # Exact sums.
+    x[list(negatives)] *= -1
+    assert "2 arms behind branches" in stage_text(module, "cpu", "schedule", Options())
+    got = hlotext.compile(module)(x)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hlotext.backend.cpu.schedule.arms._LEAST_WORK", 10_000)
+        assert_same(got, hlotext.compile(module)(x))
+    np.testing.assert_allclose(got, hlotext.compile(module, "interpreter")(x), 1e-3, 1e-3)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from hlotext.backend.cpu.emit.llvm import (
@@ -19,6 +19,7 @@ from hlotext.backend.cpu.emit.llvm import (
     vector_type,
 )
 from hlotext.backend.cpu.emit.operations import Operations
+from hlotext.backend.cpu.schedule.arms import Arm
 from hlotext.backend.cpu.schedule.loops import MAX_SHUFFLED_STRIDE
 from hlotext.ir.dtypes import DType
 from hlotext.kernel.expr import (
@@ -71,6 +72,8 @@ class Evaluator:
         """For the vector axis, that of the first lane."""
         self.block_bytes: dict[Buffer, int] = {}
         """In a row kernel, what a block takes of each array. The next block is worth fetching."""
+        self.arms: Mapping[Expr, Arm] = {}
+        """Those of the nest that is being emitted."""
         self._bound: set[object] = set()
         self._known: dict[Expr, Value] = {}
         self._sums: dict[object, Int] = {}
@@ -104,8 +107,18 @@ class Evaluator:
     def value(self, expr: Expr) -> Value:
         if expr not in self._known:
             for node in walk([expr], self._known):
-                self._known[node] = self._emit(node)
+                if self.arms.get(node) == self.arms.get(expr):
+                    self._known[node] = self._emit(node)
         return self._known[expr]
+
+    def _arm(self, x: Expr, test: Value, is_first: bool) -> Value:
+        """One that is not computed yet is left out, unless some lane takes it."""
+        if x in self._known:
+            return self._known[x]
+        takes = test if is_first else self.f.binary("xor", test, -1)
+        is_needed = self.operations.across_lanes("or", takes) if takes.is_vector else takes
+        with self.scope():
+            return self.f.value_if(is_needed, lambda: self.value(x))
 
     def in_lanes(self, expr: Expr) -> Value:
         value = self.value(expr)
@@ -113,6 +126,10 @@ class Evaluator:
 
     def _emit(self, node: Expr) -> Value:
         if isinstance(node, Apply):
+            if self.arms and node.op == "select":
+                test = self._known[node.args[0]]
+                arms = [self._arm(node.args[side], test, side == 1) for side in (1, 2)]
+                return self.operations.apply(node, [test, *arms])
             moved = self.operations.moved_halves(node, self._known)
             return moved or self.operations.apply(node, [self._known[arg] for arg in node.args])
         type_ = scalar_type(node.dtype)

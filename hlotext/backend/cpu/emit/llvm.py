@@ -304,6 +304,14 @@ class Function:
         self.jump(after)
         self.start(after)
 
+    def value_if(self, condition: Value, compute: Callable[[], Value]) -> Value:
+        """Zero where the condition is false."""
+        before = self._block
+        with self.when(condition):
+            value, inside = compute(), self._block
+        sources = f"[{value.ref}, %{inside}], [zeroinitializer, %{before}]"
+        return self.op(value.type, f"phi {value.type} {sources}")
+
     @contextlib.contextmanager
     def loop(
         self, start: Int, count: Int, step: int = 1, hint: str = "i", may_be_empty: bool = False

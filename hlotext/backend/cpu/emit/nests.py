@@ -25,7 +25,9 @@ def emit_nest(e: Evaluator, schedule: LoopNest, ranges: Ranges) -> None:
         if schedule.transposed:
             _emit_in_tiles(e, schedule, ranges)
         else:
+            e.arms = schedule.arms
             _NestEmitter(e, schedule).emit(ranges)
+            e.arms = {}
 
 
 def loops(

@@ -5,12 +5,13 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from hlotext.backend.cpu.schedule.arms import Arm, costly_arms
 from hlotext.ir.dtypes import DType
 from hlotext.kernel.expr import MATH, Apply, Expr, Load
 from hlotext.kernel.index import Axis, Dependencies, Index
-from hlotext.kernel.program import Nest, Order, volume
+from hlotext.kernel.program import Nest, Order, store_roots, volume
 from hlotext.passes import cost
 from hlotext.rounding import ceil_div
 from hlotext.target import Target
@@ -47,6 +48,8 @@ _SHORT_ROUNDS = 16
 """Beside a sum of up to this many vectors, combining its lanes shows."""
 _FEW_REPEATS = 8
 """So many rows of the other operands stay in the cache beside the largest one's."""
+_LEAST_BRANCHED_WORK = 40
+"""A lighter body has no arm that is worth a branch."""
 _WIDENING_FORKS = 400
 """A wider body takes longer to compile, which pays for work of this many forks' cycles."""
 
@@ -75,6 +78,8 @@ class LoopNest:
     prefetches: bool = False
     """A long body fills the processor's window, so it no longer reaches the next loads early."""
     is_unrolled: bool = False
+    arms: Mapping[Expr, Arm] = field(default_factory=dict)
+    """The nodes that are computed only where some lane selects them."""
 
 
 def choose_loops(nest: Nest, counts: Mapping[Axis, int], target: Target) -> LoopNest:
@@ -206,7 +211,19 @@ class _Model:
             subtotals=self._subtotals(loops, interleaved),
             interleaved=interleaved,
             prefetches=self._work_along(loops.vector) > _LIGHT_WORK,
+            arms={} if loops.transposed else self._arms(),
         )
+
+    def _arms(self) -> dict[Expr, Arm]:
+        """Branches take longer to compile, so they are for work that takes time."""
+        nest, work = self._nest, self._work.total()
+        if (
+            work <= _LEAST_BRANCHED_WORK
+            or work * nest.points * nest.runs < self._target.fork_cycles
+        ):
+            return {}
+        values = [x for reduction in nest.reductions for x in (*reduction.inputs, *reduction.init)]
+        return costly_arms([*store_roots(nest.stores + nest.results), *values], weight_of)
 
     def _cycles(
         self, kept: list[Axis], reduced: list[Axis], vector: Axis | None, transposed: Axis | None

@@ -81,6 +81,8 @@ def _notes(loops: LoopNest, axis: Axis) -> list[str]:
         notes.append(f"{loops.jammed} at once, results in {loops.result_width} lanes")
     if loops.interleaved > 1 and axis is loops.reduced[-1]:
         notes.append(f"{loops.interleaved} accumulators")
+    if loops.arms and axis is (loops.reduced or loops.kept)[-1]:
+        notes.append(f"{len(set(loops.arms.values()))} arms behind branches")
     return notes + ["unrolled"] * loops.is_unrolled
 
 
