@@ -33,10 +33,14 @@ def measure(name):
     ours, our_compile = cases.timed(lambda: hlotext.compile(hlotext.parse(text)))
     args = cases.inputs_for(hlotext.parse(text), hints)
     resident = xla.place(args)
-    error = cases.relative_error(ours.run(args), [np.asarray(x) for x in theirs(resident)])
+    wanted, their_first = cases.timed(lambda: theirs(resident))
+    got, our_first = cases.timed(lambda: ours.run(args))
+    error = cases.relative_error(got, [np.asarray(x) for x in wanted])
     if not error <= hints.get("tolerance", 3e-2 if "bf16" in name else 1e-4):
         raise SystemExit(f"the results are off by {error:.2g}")
     their_time, our_time = cases.race(lambda: theirs(resident), lambda: ours(*args))
+    their_compile += max(their_first - their_time, 0)
+    our_compile += max(our_first - our_time, 0)
     scratch = max(theirs.temp_bytes, LEAST_BYTES) / max(ours.temp_bytes, LEAST_BYTES)
     ratios = {
         "run": their_time / our_time,

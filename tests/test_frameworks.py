@@ -17,8 +17,10 @@ def jax(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     jax = pytest.importorskip("jax")
     jax.config.update("jax_platforms", "cpu")
+    before = jax.config.jax_enable_x64
     jax.config.update("jax_enable_x64", True)
-    return jax
+    yield jax
+    jax.config.update("jax_enable_x64", before)
 
 
 def test_a_keras_training_step(device):

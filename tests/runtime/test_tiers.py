@@ -56,6 +56,24 @@ def test_both_kinds_of_code_give_the_same_bits(path, efforts):
     assert bits(run.repeatable(args)()) == first
 
 
+@pytest.mark.parametrize(
+    ("routine", "results", "config"),
+    [
+        ("sgetrf", "s32[8,6], s32[8]", ""),
+        ("spotrf", "s32[8]", "uplo = 76 : ui8"),
+        ("ssyevd", "f32[8,6], s32[8]", "mode = 86 : ui8, uplo = 76 : ui8"),
+    ],
+)
+def test_generated_lapack_gives_the_same_bits(routine, results, config, efforts):
+    pytest.importorskip("scipy")
+    module = entry(f"""y = (f32[8,6,6], {results}) custom-call(f32[8,6,6] parameter(0)),
+        custom_call_target="lapack_{routine}_ffi", backend_config={{{config}}}""")
+    run = hlotext.compile(module)
+    args = [arguments(run)[0] + 9 * np.eye(6, dtype=np.float32)]
+    first = bits(run(*args))
+    assert Effort.LATER in efforts and bits(run.repeatable(args)()) == first
+
+
 def test_only_a_program_that_keeps_being_called_is_optimised(efforts):
     run = hlotext.compile(hlotext.load(SOFTMAX))
     args = arguments(run)

@@ -111,3 +111,14 @@ def test_constant_weights(name, seed):
         lhs_contracting_dims={{2}}, rhs_contracting_dims={{2}} z = abs(y)""")
     module = freeze(module, {"w": whole_numbers(module, 1)[1]})
     assert_agrees_with_interpreter(module, name, like=like, threads=pick.randint(1, 3))
+
+
+@pytest.mark.parametrize("name", ["cpu", "x86-64"])
+def test_a_factor_that_is_constant_along_the_sum_shares_no_unrolled_kernel(name):
+    require_device(name)
+    axes = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
+    module = entry(f"""v = f32[96] parameter(0) w = f32[64,16] parameter(1)
+        x = f32[96,33] parameter(2) u = f32[33,16] parameter(3)
+        b = f32[96,64] broadcast(v), dimensions={{0}}
+        even = dot(b, w), {axes} odd = dot(x, u), {axes} y = tuple(even, odd)""")
+    assert_agrees_with_interpreter(module, name)

@@ -108,7 +108,7 @@ class _Tiler:
         is_dense = packs_right or right_step == micro.width
         # A left factor that is read across its rows is bound by its loads.
         steps = _steps_in_a_round(depths, MOST_STEPS if left_steps[1] == 1 else 2)
-        if self._target.has_few_registers and is_dense and steps > 1:
+        if self._target.has_few_registers and is_dense and steps > 1 and left_steps[1]:
             micro = micro._replace(left_step=left_steps[1], steps=steps)
         micro = micro._replace(prefetched_lines=self._prefetched_lines(micro, strips))
         factors = left_steps, patch, right_step, packs_right

@@ -117,13 +117,28 @@ class Number:
 
     def _sum(self, opcode: str, other: Operand) -> Number:
         y = self.lanes.number(other)
-        return self._each(opcode, y.padded(max(len(self.parts), len(y.parts))))
+        count = max(len(self.parts), len(y.parts))
+        pairs = zip(self.padded(count), y.padded(count), strict=True)
+        return Number(self.lanes, tuple(self._fused(opcode, a, b) for a, b in pairs))
+
+    def _fused(self, opcode: str, x: Value, y: Value) -> Value:
+        """Left to LLVM, optimised code would fuse other products than unoptimised code does."""
+        f, factors = self.lanes.f, self.lanes.factors
+
+        def signed(value: Value) -> Value:
+            return f.op(value.type, f"fneg {value}") if opcode == "fsub" else value
+
+        if y in factors:
+            return f.intrinsic("fmuladd", signed(factors[y][0]), factors[y][1], x)
+        if x in factors:
+            return f.intrinsic("fmuladd", *factors[x], signed(y))
+        return f.binary(opcode, x, y)
 
     def __add__(self, other: Operand) -> Number:
-        return self._sum("fadd contract", other)
+        return self._sum("fadd", other)
 
     def __sub__(self, other: Operand) -> Number:
-        return self._sum("fsub contract", other)
+        return self._sum("fsub", other)
 
     def __rsub__(self, other: float) -> Number:
         return self.lanes.number(other) - self
@@ -131,7 +146,10 @@ class Number:
     def __mul__(self, other: Operand) -> Number:
         y = self.lanes.number(other)
         if not y.is_complex:
-            return self._each("fmul contract", y.parts * len(self.parts))
+            product = self._each("fmul", y.parts * len(self.parts))
+            for made, x in zip(product.parts, self.parts, strict=True):
+                self.lanes.factors[made] = x, y.parts[0]
+            return product
         if not self.is_complex:
             return y * self
         real = self.real * y.real - self.imag * y.imag
@@ -311,6 +329,8 @@ class Lanes:
         self.roundoff = float(self.info.eps) / 2
         self.align, self.scratch_bytes = real.nbytes, 0
         self._scratch, self._real = scratch, real
+        self.factors: dict[Value, tuple[Value, Value]] = {}
+        """Of each product so far."""
 
     def number(self, value: Operand) -> Number:
         """Indices that differ between lanes are numbers too, so that one mask serves for both."""
