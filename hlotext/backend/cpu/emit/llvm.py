@@ -4,12 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from hlotext.ir.dtypes import F32, F64, DType
+
+
+@functools.cache
+def _lanes_of(type_: str) -> tuple[int, str]:
+    """Their count and their type."""
+    if type_[0] != "<":
+        return 1, type_
+    count, _, element = type_[1:-1].partition(" x ")
+    return int(count), element
 
 
 class Value(NamedTuple):
@@ -25,11 +35,11 @@ class Value(NamedTuple):
 
     @property
     def element(self) -> str:
-        return self.type[self.type.index("x") + 2 : -1] if self.is_vector else self.type
+        return _lanes_of(self.type)[1]
 
     @property
     def width(self) -> int:
-        return int(self.type[1 : self.type.index(" ")]) if self.is_vector else 1
+        return _lanes_of(self.type)[0]
 
     def retyped(self, element: str) -> str:
         """The type with as many lanes of another element."""
@@ -57,7 +67,7 @@ def suffix(type_: str) -> str:
 
 
 def constant(value: float, type_: str) -> Value:
-    element = Value(type_, "").element
+    element = _lanes_of(type_)[1]
     if element in ("float", "double"):
         is_plain = abs(value) < 1e6 and value * 256 == int(value * 256)
         text = repr(float(value)) if is_plain else "0x" + struct.pack(">d", value).hex().upper()
@@ -72,7 +82,9 @@ def lane_list(element: str, items: Sequence[int]) -> Value:
 
 
 def as_value(value: Int, type_: str = "i64") -> Value:
-    return constant(value, type_) if isinstance(value, int) else value
+    if not isinstance(value, int):
+        return value
+    return Value(type_, f"{value:d}") if type_ == "i64" else constant(value, type_)
 
 
 class Variable(NamedTuple):
@@ -145,8 +157,8 @@ class Function:
         return Value(type_, name)
 
     def binary(self, opcode: str, a: Int, b: Int) -> Value:
-        first = as_value(a, b.type if isinstance(b, Value) else "i64")
-        return self.op(first.type, f"{opcode} {first}, {as_value(b, first.type).ref}")
+        type_, ref = as_value(a, b.type if isinstance(b, Value) else "i64")
+        return self.op(type_, f"{opcode} {type_} {ref}, {as_value(b, type_).ref}")
 
     def add(self, a: Int, b: Int) -> Int:
         if isinstance(a, int) and isinstance(b, int):

@@ -36,8 +36,14 @@ def _forget_other_threads() -> None:
     _jit.cache_clear()
 
 
-@functools.cache
 def _machine(target: Target, thread: int, is_cold: bool) -> Any:
+    """A new one takes 3 ms over its first module, so targets that look alike to LLVM share it."""
+    known = target.architecture, target.processor, target.features, target.absent, target.system
+    return _own_machine(Target(*known), thread, is_cold)
+
+
+@functools.cache
+def _own_machine(target: Target, thread: int, is_cold: bool) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = [f"+{name}" for name in sorted(target.features)]
@@ -141,6 +147,7 @@ def _taken(buffer: Any) -> bytes:
     return code
 
 
+@functools.lru_cache(8)
 def identity_of(target: Target) -> str:
     return " ".join(
         [llvmlite.__version__, target.triple, target.processor, *sorted(target.features)]
