@@ -101,7 +101,7 @@ CASES = {
     "plain": attention(2, 3, 150),
     "in rows": attention(1, 129, 2050, depth=2),
     "causal": attention(2, 9, 150, mask="select(is_earlier, products, hidden)"),
-    "hidden": attention(2, 15, 40, mask="select(is_later, products, hidden)"),
+    "hidden": attention(2, 15, 70, mask="select(is_later, products, hidden)"),
     "dropout": attention(2, 5, 70, weights="dropped"),
     "weighted": attention(2, 5, 70, weights="weighted"),
     "not normalised": attention(2, 5, 70, weights="e"),
