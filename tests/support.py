@@ -200,6 +200,7 @@ LOW_THRESHOLDS = {
     "passes.fusion.loops": {"MIN_ROWS": 2},
     "passes.loops.batch_major": {"MIN_ROWS": 2},
     "passes.loops.columns": {"_LEAST_COLUMN": 1},
+    "passes.window_padding": {"_LEAST_READS": 0, "_LEAST_ROW": 0, "_LEAST_POINTS": 1},
     "passes.winograd": {"_LEAST_VECTORS": 0, "_LEAST_TILES": 1},
     "kernel.reductions": {"_LEAST_SPLIT_POINTS": 5},
 }

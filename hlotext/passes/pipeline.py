@@ -49,6 +49,7 @@ from hlotext.passes.queries import has_dynamic_shapes
 from hlotext.passes.rewriter import RuleSet
 from hlotext.passes.streaming import stream_softmax
 from hlotext.passes.tuple_simplifier import simplify_tuples
+from hlotext.passes.window_padding import pad_before_windows
 from hlotext.passes.winograd import use_winograd
 from hlotext.target import Target
 
@@ -171,6 +172,12 @@ PASSES = {
             "winograd",
             "Give 3x3 convolutions with constant weights fewer products",
             use_winograd,
+            takes_target=True,
+        ),
+        Pass(
+            "window-padding",
+            "Pad a filter's input once, and not at each tap",
+            pad_before_windows,
             takes_target=True,
         ),
         Pass(
@@ -311,7 +318,7 @@ class Pipeline:
         if self.run(["optimization-barrier-expander", "gemm-rewriter"]):
             self.run(["tuple-simplifier", "dce"])
         # After the last clean-up, which would unroll its loop and move its broadcasts.
-        self.run(["convolution-layout", "winograd", "online-softmax"])
+        self.run(["convolution-layout", "winograd", "window-padding", "online-softmax"])
         self.run(["while-loop-trip-count-annotator", "weight-packing", "unique-names"])
 
     def run(self, passes: Sequence[str | UserPass]) -> bool:

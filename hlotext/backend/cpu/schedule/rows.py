@@ -121,7 +121,14 @@ def _streams_columns(loops: LoopNest, axis: Axis, target: Target) -> bool:
     is_large = nest.points * nbytes > 2 * target.l1_bytes
     starts = [x for load in nest.loads() for x in load.index.data()]
     is_gathered = any(not x.depends.isdisjoint(nest.reduced) for x in starts)
-    return is_wide and is_large and not is_gathered and results * nbytes <= target.row_bytes
+    # A window that slides along a row finds the same lines again at each step.
+    slides = all(x.index.stride(axis) in (-1, 0, 1) for x in nest.loads() if vector in x.depends)
+    return (
+        is_wide
+        and is_large
+        and not (is_gathered or slides)
+        and results * nbytes <= target.row_bytes
+    )
 
 
 class _RowScheduler:
