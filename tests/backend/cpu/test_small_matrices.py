@@ -86,7 +86,9 @@ def assert_like_lapack(got, wanted, count=USUAL):
 CASES = [("s", 1, 1), ("d", 2, 2), ("s", 5, 5), ("c", 4, 3), ("z", 3, 4), ("d", 12, 5), ("c", 2, 7)]
 
 
-@pytest.mark.parametrize(("letter", "m", "n"), [*CASES, ("s", 32, 32)])
+@pytest.mark.parametrize(
+    ("letter", "m", "n"), [*CASES, ("s", 32, 32), ("d", 72, 72), ("s", 67, 67)]
+)
 def test_lu(letter, m, n):
     a, k = matrices(letter, m, n), min(m, n)
     got, wanted = both("getrf", letter, [a], [("T", m, n), ("I", k), ("I",)])

@@ -1,7 +1,7 @@
-"""Triangular solves and Cholesky factors of real matrices of medium size, on the micro-kernel.
+"""Triangular solves, Cholesky and LU factors of real matrices of medium size, on the micro-kernel.
 
 At this size LAPACK's own threads gain little, and then spin on the processors that the following
-kernels need. Both routines copy a few columns into a panel, and substitute forward in it.
+kernels need. Each routine copies a few columns into a panel, and substitutes forward in it.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from hlotext.backend.cpu.emit.llvm import (
     Value,
     as_value,
     constant,
+    lane_list,
     scalar_type,
     vector_type,
 )
@@ -26,7 +27,7 @@ from hlotext.libraries.lapack import LapackCall
 from hlotext.rounding import ceil_div, round_up
 from hlotext.target import Target
 
-_LONGEST_SIDE = {"potrf": 512, "trsm": 768}
+_LONGEST_SIDE = {"potrf": 512, "getrf": 512, "trsm": 768}
 """Each panel reads the whole triangle, which past this is too far from the processor. A
 factorisation also has only one thread."""
 
@@ -34,11 +35,13 @@ factorisation also has only one thread."""
 def has_panel_routine(call: LapackCall) -> bool:
     shapes, most = call.declared.operands, _LONGEST_SIDE.get(call.routine[1:], 0)
     is_plain = call.count > 0 and all(x.rank and x.size for x in shapes)
-    return is_plain and not shapes[0].dtype.is_complex and shapes[0].dims[0] <= most
+    is_square = is_plain and len(set(shapes[0].dims)) == 1
+    return is_square and not shapes[0].dtype.is_complex and shapes[0].dims[0] <= most
 
 
-def panel_writer(unit: Unit, call: LapackCall, target: Target) -> _Solve | _Cholesky:
-    return (_Solve if call.routine[1:] == "trsm" else _Cholesky)(unit, call, target)
+def panel_writer(unit: Unit, call: LapackCall, target: Target) -> _Solve | _Cholesky | _Lu:
+    name = call.routine[1:]
+    return (_Solve if name == "trsm" else _Lu if name == "getrf" else _Cholesky)(unit, call, target)
 
 
 class _View(NamedTuple):
@@ -97,6 +100,12 @@ class _PanelWriter:
                     rest = f.binary("fdiv", rest, f.splat(diagonal, self._width))
                 f.store(rest, self._at(f, panel, f.add(top, n)), 1)
 
+    def _multiply(
+        self, f: Function, sums: _View, block: _View, panel: _View, rows: Int, depth: Int
+    ) -> None:
+        result, factors = (sums.start, self._width, constant(False, "i1")), (*block, panel.start)
+        f.call("void", self._micro, *result, *factors, self._width, panel.start, 0, 1, rows, depth)
+
     def _reduced(
         self, f: Function, block: _View, panel: _View, top: Int, count: Int
     ) -> Iterator[tuple[Int, Value]]:
@@ -105,9 +114,7 @@ class _PanelWriter:
         sums = panel._replace(start=self._at(f, panel, self._side))
         has_sums = f.compare("sgt", top, 0)
         with f.when(has_sums):
-            factors = *block, panel.start, self._width
-            result = sums.start, self._width, constant(False, "i1")
-            f.call("void", self._micro, *result, *factors, panel.start, 0, 1, count, top)
+            self._multiply(f, sums, block, panel, count, top)
         with f.loop(0, count, hint="line") as n:
             total = f.variable(f.select(has_sums, f.load(self._line, self._at(f, sums, n), 1), 0))
             with f.loop(top, as_value(n), hint="k", may_be_empty=True) as k:
@@ -197,3 +204,101 @@ class _Cholesky(_PanelWriter):
                 target = self._at(f, a, f.add(first, n), k)
                 self._copy(f, target, self._at(f, panel, k, n), self._element)
         f.store(f.cast("trunc", info.get(), "i32"), f.offset(buffers[2], index, "i32"))
+
+
+class _Lu(_PanelWriter):
+    """A panel is the next few columns. The columns on its left reduce it, and then it pivots."""
+
+    def __init__(self, unit: Unit, call: LapackCall, target: Target) -> None:
+        super().__init__(unit, call, target, passes=1)
+        self.count = call.count
+        self.cycles *= self._side / self._width * 2 / 3
+        self.scratch_bytes *= 2  # All the lines below the diagonal get their sums at once.
+
+    def write(self, f: Function, buffers: list[Value], scratch: Value, index: Int) -> None:
+        side, panel = self._side, _View(scratch, self._width, 1)
+        given, a = (self._matrix(f, buffer, index, (side, side)) for buffer in buffers[:2])
+        f.copy_bytes(a.start, given.start, self._call.declared.operands[0].nbytes)
+        pivots, info = f.offset(buffers[2], f.multiply(index, side), "i32"), f.variable(0, "info")
+        with f.loop(0, side, self._width, "first") as first:
+            count = f.least(f.subtract(side, first), self._width)
+            columns = a._replace(start=self._at(f, a, 0, first))
+            with f.when(f.compare("slt", count, self._width)):
+                self._fill(f, panel, a, side, first, side)  # Stale lanes might be slow subnormals.
+            self._copy_columns(f, panel, columns, count)
+            with f.when(f.compare("sgt", first, 0)):
+                self._reduce_by_left(f, a, panel, as_value(first))
+            with f.loop(0, count, hint="lane") as lane:
+                row = f.add(first, lane)
+                source, is_singular = self._find_pivot(f, panel, row, lane)
+                f.store(
+                    f.cast("trunc", f.binary("add", source, 1), "i32"), f.offset(pivots, row, "i32")
+                )
+                with f.when(is_singular), f.when(f.compare("eq", info.get(), 0)):
+                    info.set(f.add(row, 1))
+                with f.when(f.compare("ne", source, row)):
+                    self._swap_rows(f, a, row, source)
+                    self._swap_rows(f, panel, row, source)
+                self._eliminate(f, panel, row, as_value(lane), is_singular)
+            self._copy_columns(f, columns, panel, count)
+        f.store(f.cast("trunc", info.get(), "i32"), f.offset(buffers[3], index, "i32"))
+
+    def _copy_columns(self, f: Function, target: _View, source: _View, count: Int) -> None:
+        with f.loop(0, self._side, hint="row") as row:
+            with f.when(f.compare("eq", count, self._width)):
+                self._copy(f, self._at(f, target, row), self._at(f, source, row), self._line)
+            with f.when(f.compare("ne", count, self._width)), f.loop(0, count, hint="lane") as lane:
+                places = [self._at(f, x, row, lane) for x in (target, source)]
+                self._copy(f, places[0], places[1], self._element)
+
+    def _reduce_by_left(self, f: Function, a: _View, panel: _View, first: Value) -> None:
+        self._substitute(f, a, panel, first, divides=False)
+        sums, count = (
+            panel._replace(start=self._at(f, panel, self._side)),
+            f.subtract(self._side, first),
+        )
+        self._multiply(f, sums, a._replace(start=self._at(f, a, first)), panel, count, first)
+        with f.loop(0, count, hint="line") as n:
+            place = self._at(f, panel, f.add(first, n))
+            own, total = f.load(self._line, place, 1), f.load(self._line, self._at(f, sums, n), 1)
+            f.store(f.binary("fsub", own, total), place, 1)
+
+    def _find_pivot(self, f: Function, panel: _View, row: Int, lane: Int) -> tuple[Value, Value]:
+        """The first row from here on with the largest element, and whether that is zero."""
+
+        def size_in(line: Int) -> Value:
+            return f.intrinsic("fabs", f.load(self._element, self._at(f, panel, line, lane)))
+
+        largest, place = f.variable(size_in(row), "largest"), f.variable(row, "place")
+        with f.loop(row, as_value(f.subtract(self._side, row)), hint="line") as line:
+            size = size_in(line)
+            with f.when(f.compare("ogt", size, largest.get())):
+                largest.set(size)
+                place.set(line)
+        return place.get(), f.compare("oeq", largest.get(), 0)
+
+    def _swap_rows(self, f: Function, x: _View, one: Int, other: Int) -> None:
+        rest = x.down % self._width
+        runs = (0, x.down - rest, self._width), (x.down - rest, rest, rest)
+        for start, count, width in (run for run in runs if run[1]):
+            with f.loop(start, count, width, "column") as column:
+                places = [self._at(f, x, row, column) for row in (one, other)]
+                values = [f.load(vector_type(width, self._element), at, 1) for at in places]
+                for value, at in zip(values, reversed(places), strict=True):
+                    f.store(value, at, 1)
+
+    def _eliminate(
+        self, f: Function, panel: _View, row: Int, lane: Value, is_singular: Value
+    ) -> None:
+        """Each line below gets its multiplier in this lane, and loses that much of the pivot's."""
+        pivot = f.select(is_singular, 1, f.load(self._element, self._at(f, panel, row, lane)))
+        negated = f.op(self._line, f"fneg {f.load(self._line, self._at(f, panel, row), 1)}")
+        lanes = lane_list("i64", range(self._width)), f.splat(lane, self._width)
+        is_own, is_later = f.compare("eq", *lanes), f.compare("sgt", *lanes)
+        below = as_value(f.subtract(self._side - 1, row))
+        with f.loop(f.add(row, 1), below, hint="line", may_be_empty=True) as line:
+            ratio = f.binary("fdiv", f.load(self._element, self._at(f, panel, line, lane)), pivot)
+            factor, place = f.splat(ratio, self._width), self._at(f, panel, line)
+            old = f.load(self._line, place, 1)
+            reduced = f.intrinsic("fmuladd", factor, negated, old)
+            f.store(f.select(is_later, reduced, f.select(is_own, factor, old)), place, 1)
