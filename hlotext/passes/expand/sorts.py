@@ -14,6 +14,11 @@ from hlotext.passes.rewriter import Rewriter, RuleSet
 from hlotext.passes.vectorise import can_vectorise, vectorise
 from hlotext.rounding import ceil_div
 
+_MOST_PICKED = 4
+"""Of a top k, one at a time. Each takes a loop nest of its own, and the time to compile that."""
+_KEYS_PER_PICK = 4
+"""In a shorter row, a sort is as quick as so many passes."""
+
 rules = RuleSet()
 sort_on_keys = RuleSet()
 
@@ -34,6 +39,9 @@ def top_k(b: Rewriter, root: Instruction, op: ops.Topk) -> Instruction:
     is_packable = x.dtype.bits in (8, 16, 32) and (x.dtype.is_integer or x.dtype.bits > 8)
     if is_packable and x.array.size and op.k and length >= max(16 * op.k, 128):
         return _few_of_many(b, x, op)
+    if is_packable and x.array.size and _are_very_few(op.k, length):
+        keys = _top_keys(b, x, b.iota(index_type(length), x.dims, last), op, length)
+        return _taken(b, x, _places(b, _least(b, keys, op.k), length))
     test = ops.Compare("GT" if op.largest else "LT", "TOTALORDER" if x.dtype.is_float else None)
     shapes = [Shape(x.dtype)] * 2 + [Shape(dtypes.S32)] * 2
     less = b.computation("compare", shapes, lambda inner, p, q, *_: inner.add(test, p, q))
@@ -48,13 +56,11 @@ def _few_of_many(b: Emitter, x: Instruction, op: ops.Topk) -> Instruction:
     count = ceil_div(length, chunk)
 
     def keys_of(values: Instruction, places: Instruction) -> Instruction:
-        key = _ordered_bits(b, values, "TOTALORDER")
-        keys = _with_places(b, b.add(ops.Not(), key) if op.largest else key, places, length)
+        keys = _top_keys(b, values, places, op, length)
         return b.select(b.compare("LT", places, length), keys, keys.dtype.max)
 
     def first_places(keys: Instruction) -> Instruction:
-        ordered = b.add(ops.Sort((last,), _ascending(b, keys.dtype)), keys)
-        return _places(b, b.slice_axis(ordered, last, 0, op.k), length)
+        return _places(b, _least(b, keys, op.k), length)
 
     padded = b.pad_axis(x, b.scalar(0, x.dtype), last, 0, count * chunk - length)
     keys = keys_of(padded, b.iota(index_type(2 * length), padded.dims, last))
@@ -66,8 +72,39 @@ def _few_of_many(b: Emitter, x: Instruction, op: ops.Topk) -> Instruction:
     members = b.reshape(
         b.plus(starts, b.iota(starts.dtype, dims, last + 1)), (*outer, op.k * chunk)
     )
-    places = first_places(keys_of(b.take_along(x, last, members), members))
-    return b.tuple([b.take_along(x, last, places), b.convert(places, dtypes.S32)])
+    return _taken(b, x, first_places(keys_of(b.take_along(x, last, members), members)))
+
+
+def _top_keys(
+    b: Emitter, values: Instruction, places: Instruction, op: ops.Topk, length: int
+) -> Instruction:
+    key = _ordered_bits(b, values, "TOTALORDER")
+    return _with_places(b, b.add(ops.Not(), key) if op.largest else key, places, length)
+
+
+def _taken(b: Emitter, x: Instruction, places: Instruction) -> Instruction:
+    return b.tuple([b.take_along(x, len(x.dims) - 1, places), b.convert(places, dtypes.S32)])
+
+
+def _are_very_few(count: int, length: int) -> bool:
+    return 0 < count <= min(_MOST_PICKED, length // _KEYS_PER_PICK)
+
+
+def _least(b: Emitter, keys: Instruction, count: int) -> Instruction:
+    """The first of each row in ascending order. Those keys must all differ."""
+    (*outer, length), last = keys.dims, len(keys.dims) - 1
+    if not _are_very_few(count, length):
+        ordered = b.add(ops.Sort((last,), _ascending(b, keys.dtype)), keys)
+        return b.slice_axis(ordered, last, 0, count)
+    least = ops.Reduce((last,), b.reducer(ops.Minimum(), keys.dtype))
+    latest = b.scalar(keys.dtype.max, keys.dtype)
+    found = [b.add(least, keys, latest)]
+    while len(found) < count:
+        # The keys that were found wrap round, and become the largest.
+        floor = b.plus(found[-1], 1)
+        above = b.minus(keys, b.broadcast(floor, keys.dims, range(last)))
+        found.append(b.plus(b.add(least, above, latest), floor))
+    return b.concatenate([b.reshape(x, (*outer, 1)) for x in found], last)
 
 
 def _with_places(b: Emitter, key: Instruction, places: Instruction, length: int) -> Instruction:

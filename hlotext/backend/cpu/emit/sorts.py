@@ -1,38 +1,95 @@
-"""Sorts: radix sort for long rows of plain keys, and a stable merge sort for all else."""
+"""Sorts: plain keys by rank in short rows and by radix in long ones, and all else by merging."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from hlotext.backend.cpu.emit.evaluator import Evaluator
-from hlotext.backend.cpu.emit.llvm import Function, Int, Unit, Value, parameters, scalar_type
+from hlotext.backend.cpu.emit.llvm import (
+    Function,
+    Int,
+    Unit,
+    Value,
+    Variable,
+    constant,
+    parameters,
+    scalar_type,
+    vector_type,
+)
 from hlotext.backend.cpu.emit.nests import loops
 from hlotext.backend.cpu.emit.ranges import cell
 from hlotext.backend.cpu.emit.workers import Worker
 from hlotext.backend.cpu.schedule.reordering import SortTasks
+from hlotext.ir.dtypes import DType
 from hlotext.kernel.expr import Load
 from hlotext.kernel.program import Sort
+from hlotext.rounding import round_up
 
 _DIGITS = 256
 """A digit is a byte of the key."""
+_RANKED_VECTORS = 4
+"""They share each load of another key, and with their counts take half of AVX2's registers."""
 
 
 def emit_sort(worker: Worker, phase: SortTasks) -> None:
     for task in worker.tasks():
         for _ in loops(worker.e, [phase.sort.row], cell(worker.f, phase.grid, task)):
-            (_radix_row if phase.is_radix else _merged_row)(worker, phase.sort)
+            (_merged_row if phase.method == "merge" else _plain_row)(worker, phase)
 
 
-def _radix_row(worker: Worker, sort: Sort) -> None:
+def _plain_row(worker: Worker, phase: SortTasks) -> None:
+    sort = phase.sort
     e, (move,), length = worker.e, sort.moves, sort.left.extent
     assert isinstance(move.value, Load)
     e.bind_axis(sort.left, 0)
     e.bind_axis(sort.right, 0)
     target = e.address(move.buffer, move.index)
     source = e.address(move.value.buffer, move.value.index)
-    spare = worker.private(length * move.buffer.dtype.nbytes)
-    name = _radix_sort(e.unit, scalar_type(move.buffer.dtype), move.buffer.dtype.nbytes)
-    e.f.call("void", name, target, source, spare, length)
+    dtype = move.buffer.dtype
+    if phase.method == "rank":
+        width = min(1 << (length - 1).bit_length(), _RANKED_VECTORS * e.target.lanes(dtype))
+        spare = worker.private(round_up(length, width) * dtype.nbytes)
+        e.f.call("void", _rank_sort(e.unit, dtype, length, width), target, source, spare)
+    else:
+        spare = worker.private(length * dtype.nbytes)
+        name = _radix_sort(e.unit, scalar_type(dtype), dtype.nbytes)
+        e.f.call("void", name, target, source, spare, length)
+
+
+def _rank_sort(unit: Unit, dtype: DType, length: int, width: int) -> str:
+    """Counts the keys below each, `width` at a time. That is quadratic, but never branches."""
+    key = scalar_type(dtype)
+    name, vector, sign = f"rank_sort.{key}.{length}", vector_type(width, key), -1 << dtype.bits - 1
+    if name in unit:
+        return name
+    f = unit.function(name, parameters(target="ptr", source="ptr", spare="ptr"))
+    target, source, spare = f.parameters
+    ranks, ties = f.stack(f"[{width} x {key}]", "ranks"), f.stack(f"[{length} x i16]", "ties")
+    f.call("void", "llvm.memset.p0.i64", ties, "i8 0", 2 * length, "i1 false")
+    with f.loop(0, length) as i:  # AVX2 compares only signed numbers.
+        f.store(
+            f.binary("xor", f.load(key, f.offset(source, i, key)), sign), f.offset(spare, i, key)
+        )
+    with f.loop(0, length, width, "first") as first:
+        own, below = (
+            f.load(vector, f.offset(spare, first, key), 1),
+            f.variable(constant(0, vector), "below"),
+        )
+        with f.loop(0, length, hint="other") as other:
+            is_less = f.compare(
+                "slt", f.splat(f.load(key, f.offset(spare, other, key)), width), own
+            )
+            below.set(f.binary("sub", below.get(), f.cast("sext", is_less, key)))
+        f.store(below.get(), ranks, 1)
+        with f.loop(0, f.least(f.subtract(length, first), width), hint="lane") as lane:
+            rank = f.cast("zext", f.load(key, f.offset(ranks, lane, key)), "i64")
+            earlier = Variable(f, f.offset(ties, rank, "i16"), "i16")
+            place = f.add(rank, f.cast("zext", count := earlier.get(), "i64"))
+            earlier.set(f.add(count, 1))
+            value = f.load(key, f.offset(spare, f.add(first, lane), key))
+            f.store(f.binary("xor", value, sign), f.offset(target, place, key))
+    f.ret()
+    return name
 
 
 def _radix_sort(unit: Unit, key: str, nbytes: int) -> str:
@@ -86,8 +143,8 @@ def _counts_to_starts(f: Function, table: Value, length: Value) -> Value:
     return f.compare("ne", most.get(), length)
 
 
-def _merged_row(worker: Worker, sort: Sort) -> None:
-    e, f, length = worker.e, worker.f, sort.left.extent
+def _merged_row(worker: Worker, phase: SortTasks) -> None:
+    e, f, sort, length = worker.e, worker.f, phase.sort, phase.sort.left.extent
     old, new = (f.variable(worker.private(8 * length), "order") for _ in range(2))
     with f.loop(0, length) as i:
         f.field(old.get(), i).set(i)

@@ -55,9 +55,9 @@ def _phase(phase: Phase) -> Iterator[str]:
             each = "with a range of the result" if phase.owners > 1 else str(phase.grid)
             return nested(f"{phase.tasks}, each {each}", _leaf(phase.loops))
         case SortTasks():
-            method = "radix" if phase.is_radix else "merge"
             return nested(
-                f"{phase.tasks}, each {phase.grid}, by {method} sort", printer.leaf(phase.sort)
+                f"{phase.tasks}, each {phase.grid}, by {phase.method} sort",
+                printer.leaf(phase.sort),
             )
         case LineBlocks():
             return nested(f"{phase.tasks}, each {phase.grid}", printer.block(phase.stages, _leaf))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from hlotext.backend.cpu.schedule.grid import Grid, Tasks, wanted_tasks
 from hlotext.backend.cpu.schedule.loops import LoopNest, choose_loops
@@ -20,8 +21,9 @@ _SCALAR_WINDOW = 7
 """Up to here, single elements are quicker than a masked store, which no later load can forward."""
 _COMPARISON_CYCLES = 4
 """For a step of a merge: a load, a comparison and a select that wait for each other."""
-_LEAST_RADIX_LENGTH = 64
-"""A shorter row is merged sooner than the tables of 256 digits are cleared and summed."""
+_MOST_RANKED = 384
+"""Keys in a row. With vectors of 32 bytes, comparing all pairs then takes as long as a radix sort.
+Wider vectors compare no more lanes in a cycle."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class ScatterTasks:
 @dataclass(frozen=True)
 class SortTasks:
     sort: Sort
-    is_radix: bool
+    method: Literal["rank", "radix", "merge"]
     grid: Grid
     tasks: Tasks
 
@@ -77,5 +79,7 @@ def schedule_sort(sort: Sort, target: Target) -> SortTasks:
     rows, length = sort.row.extent, sort.left.extent
     cycles = rows * length * length.bit_length() * _COMPARISON_CYCLES
     grid = Grid.of_volume([sort.row], ceil_div(rows, wanted_tasks(cycles, target)))
-    is_radix = sort.is_plain and length >= _LEAST_RADIX_LENGTH
-    return SortTasks(sort, is_radix, grid, Tasks.of(grid.count, cycles, target))
+    method: Literal["rank", "radix", "merge"] = "merge"
+    if sort.is_plain:
+        method = "rank" if length <= _MOST_RANKED * min(target.vector_bytes / 32, 1) else "radix"
+    return SortTasks(sort, method, grid, Tasks.of(grid.count, cycles, target))
