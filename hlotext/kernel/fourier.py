@@ -2,6 +2,7 @@
 
 A block lies in work memory as [element, real or imaginary part, line], so that every butterfly is
 plain arithmetic on vectors of lines. Each nest reads one of two such buffers and writes the other.
+A length with a large prime factor becomes a convolution of a better length, by Bluestein's method.
 """
 
 from __future__ import annotations
@@ -21,11 +22,16 @@ from hlotext.kernel.expr import Const, Expr, Load, fma
 from hlotext.kernel.index import Axis, Index, fixed
 from hlotext.kernel.program import Buffer, Fourier, Kernel, Nest, Role, Store
 from hlotext.kernel.values import Complex
+from hlotext.rounding import ceil_div
 
 _RADICES = (4, 2, 3, 5, 7, 11, 13, 17)
 """Radix 8 would spill registers. The code of an odd butterfly grows with its radix squared."""
 _LONGEST = 1 << 16
 """The roots of unity are constants in the code, and a line should stay in the cache."""
+_LONGEST_CHIRP = _LONGEST // 4
+"""Its convolution is over twice as long, and has twice as many constants for each element."""
+_ODD_PARTS = (1, 3, 5, 9, 15, 25, 27)
+"""Of a convolution's length. It is then at most an eighth too long, and has few odd passes."""
 
 
 def is_generated_transform(instruction: Instruction) -> bool:
@@ -33,7 +39,7 @@ def is_generated_transform(instruction: Instruction) -> bool:
     return (
         isinstance(op, ops.Fft)
         and instruction.array.size > 0
-        and all(n <= _LONGEST and radices_of(n) is not None for n in op.fft_length)
+        and all(n <= (_LONGEST_CHIRP if radices_of(n) is None else _LONGEST) for n in op.fft_length)
     )
 
 
@@ -74,6 +80,10 @@ def _conjugate(z: Complex) -> Complex:
     return Complex(z.real, -z.imag)
 
 
+def _entry(table: Buffer, number: Index) -> Complex:
+    return Complex(*(Load(table, number * 2 + part) for part in (0, 1)))
+
+
 def _weighted(total: Complex | None, z: Complex, weight: float) -> Complex:
     if total is None:
         return Complex(z.real * weight, z.imag * weight)
@@ -107,7 +117,13 @@ def _odd_butterfly(xs: Sequence[Complex], sign: int) -> list[Complex]:
 
 
 def work_elements(length: int, is_real: bool) -> int:
-    return length // 2 + 1 if is_real and length % 2 == 0 else length
+    is_halved = is_real and length % 2 == 0
+    count = length // 2 if is_halved else length
+    return _convolution_length(count) if radices_of(count) is None else count + is_halved
+
+
+def _convolution_length(count: int) -> int:
+    return min(odd << (ceil_div(2 * count - 1, odd) - 1).bit_length() for odd in _ODD_PARTS)
 
 
 class BlockTransform:
@@ -122,15 +138,17 @@ class BlockTransform:
         self.is_halved = is_real and length % 2 == 0
         size = 2 * work_elements(length, is_real) * lines
         self.buffers = [Buffer(f"work{n}", dtype, size, Role.LOCAL) for n in range(2)]
-        self.roots = Buffer("roots", dtype, 2 * length, Role.LOCAL)
         self.result, self.nests = self.buffers[0], list[Nest]()
+        self.tables: dict[Buffer, Array] = {}
+        """Complex constants. A table's name says all that its values depend on."""
         self.scale = 1 / length if sign > 0 else 0.5 if self.is_halved else 1
         if is_real and sign > 0:
             self._complete_spectrum()
-        done, count = 1, length // 2 if self.is_halved else length
-        for radix in radices_of(count) or ():
-            self._pass(radix, done, count // (done * radix))
-            done *= radix
+        count = length // 2 if self.is_halved else length
+        if radices_of(count) is None:
+            self._convolve_with_chirp(count)
+        else:
+            self._passes(count, self._roots(length))
         if self.is_halved and sign < 0:
             self._change([], {fixed(count): self._get(fixed(0))})
             self._mix_halves(count + 1)
@@ -141,8 +159,15 @@ class BlockTransform:
     def _get(self, element: Index) -> Complex:
         return Complex(*(Load(self.result, self._place(element, part)) for part in (0, 1)))
 
-    def _root(self, power: Index) -> Complex:
-        return Complex(*(Load(self.roots, power * 2 + part) for part in (0, 1)))
+    def _table(self, name: str, values: Array) -> Buffer:
+        dtype = self.result.dtype
+        name = f"{name}.{dtype}.{len(values)}{'.inverse' * (self.sign > 0)}"
+        table = Buffer(name, dtype, 2 * len(values), Role.LOCAL)
+        self.tables[table] = values
+        return table
+
+    def _roots(self, count: int) -> Buffer:
+        return self._table("roots", roots_of_unity(count, self.sign))
 
     def _change(self, axes: Sequence[Axis], values: dict[Index, Complex]) -> None:
         stores = [
@@ -156,12 +181,39 @@ class BlockTransform:
         self.result = self.buffers[self.result is self.buffers[0]]
         self._change(axes, values)
 
-    def _pass(self, radix: int, done: int, rest: int) -> None:
+    def _convolve_with_chirp(self, count: int) -> None:
+        """As 2jk is j² + k² - (k - j)². The way back is the same transform of the conjugates."""
+        length, numbers = _convolution_length(count), np.arange(count)
+        values = roots_of_unity(2 * count, self.sign)[numbers**2 % (2 * count)]
+        response = np.zeros(length, complex)
+        response[numbers] = response[-numbers] = values.conj()
+        chirp, roots = self._table("chirp", values), self._roots(length)
+        spectrum = self._table(f"chirp{count}.spectrum", np.fft.fft(response) / length)
+        n, rest, k = Axis("time", count), Axis("time", length - count), Axis("frequency", length)
+        zero: Expr = Const(0, self.result.dtype)
+        self._change([n], {n.index: multiply(self._get(n.index), _entry(chirp, n.index))})
+        self._change([rest], {rest.index + count: Complex(zero, zero)})
+        self._passes(length, roots)
+        product = multiply(self._get(k.index), _entry(spectrum, k.index))
+        self._change([k], {k.index: _conjugate(product)})
+        self._passes(length, roots)
+        result = multiply(_conjugate(self._get(n.index)), _entry(chirp, n.index))
+        self._change([n], {n.index: result})
+
+    def _passes(self, count: int, roots: Buffer) -> None:
+        done = 1
+        for radix in radices_of(count) or ():
+            self._pass(radix, done, count // (done * radix), roots)
+            done *= radix
+
+    def _pass(self, radix: int, done: int, rest: int, roots: Buffer) -> None:
         time, frequency = Axis("time", rest), Axis("frequency", done)
         xs = [self._get((time.index + n * rest) * done + frequency.index) for n in range(radix)]
-        ys, step = _butterfly(xs, self.sign), self.length // (radix * rest)
+        ys, step = _butterfly(xs, self.sign), roots.size // 2 // (radix * rest)
         if rest > 1:
-            ys[1:] = [multiply(y, self._root(time.index * k * step)) for k, y in enumerate(ys) if k]
+            ys[1:] = [
+                multiply(y, _entry(roots, time.index * k * step)) for k, y in enumerate(ys) if k
+            ]
         places = [(time.index * radix + k) * done + frequency.index for k in range(radix)]
         self._move_on([time, frequency], dict(zip(places, ys, strict=True)))
 
@@ -169,7 +221,7 @@ class BlockTransform:
         """Between a real line's spectrum and that of its pairs, in either direction."""
         k = Axis("frequency", count)
         z, mirror = self._get(k.index), _conjugate(self._get(k.index * -1 + self.length // 2))
-        turned = times_i(multiply(subtract(z, mirror), self._root(k.index)))
+        turned = times_i(multiply(subtract(z, mirror), _entry(self._roots(self.length), k.index)))
         mixed = (add if self.sign > 0 else subtract)(add(z, mirror), turned)
         self._move_on([k], {k.index: mixed})
 

@@ -11,7 +11,7 @@ from support import COMPILED, EAGER, compile_for, entry, listed, require_device
 import hlotext
 from hlotext.libraries import custom_calls
 
-LENGTHS = [1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 22, 26, 34, 35, 64, 90, 19]
+LENGTHS = [1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 22, 26, 34, 35, 64, 90, 19, 23, 38]
 
 
 def transform(kind, bits, batch, lengths):
@@ -50,7 +50,10 @@ def test_fft(name, seed):
 
 
 @pytest.mark.parametrize("kind", ["FFT", "IFFT", "RFFT", "IRFFT"])
-@pytest.mark.parametrize(("batch", "length"), [(1, 1 << 16), (19, 12000), (1, 1 << 17)])
+@pytest.mark.parametrize(
+    ("batch", "length"),
+    [(1, 1 << 16), (19, 12000), (1, 1 << 17), (9, 1009), (3, 514), (1, 16381), (1, 16411)],
+)
 def test_long_fft(kind, batch, length):
     assert_transforms(transform(kind, 32, [batch], [length]), "cpu")
 

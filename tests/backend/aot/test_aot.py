@@ -162,7 +162,7 @@ def test_a_program_names_the_features_that_its_host_lacks(tmp_path):
 def test_what_cannot_be_built(tmp_path, monkeypatch):
     with pytest.raises(hlotext.HloError, match="no host library for fft"):
         hlotext.build(
-            hlotext.parse("c64[19] fft(c64[19] x), fft_type=FFT, fft_length={19}"), tmp_path / "f.o"
+            hlotext.parse("fft(c64[16411] x), fft_type=FFT, fft_length={16411}"), tmp_path / "f.o"
         )
     module = hlotext.load(ROOT / "examples/add.hlo")
     monkeypatch.setenv("PATH", "")

@@ -6,7 +6,7 @@ from hlotext.backend.cpu.emit.nests import emit_nest
 from hlotext.backend.cpu.emit.ranges import cell
 from hlotext.backend.cpu.emit.workers import ALIGNMENT, Worker
 from hlotext.backend.cpu.schedule.fourier import LineBlocks
-from hlotext.kernel.fourier import BlockTransform, roots_of_unity
+from hlotext.kernel.fourier import BlockTransform
 
 
 def emit_fourier(worker: Worker, phase: LineBlocks) -> None:
@@ -21,11 +21,9 @@ def emit_fourier(worker: Worker, phase: LineBlocks) -> None:
 
 
 def _place_buffers(worker: Worker, block: BlockTransform) -> None:
-    pointers, dtype = worker.e.pointers, block.roots.dtype
+    pointers, unit = worker.e.pointers, worker.e.unit
     worker.private(ALIGNMENT)  # The transposer of a ragged block starts before its first line.
     pointers.update({buffer: worker.private(buffer.nbytes) for buffer in block.buffers})
-    roots = roots_of_unity(block.length, block.sign).view(float).astype(dtype.numpy)
-    name = f"roots.{dtype}.{block.length}{'.inverse' * (block.sign > 0)}"
-    pointers[block.roots] = worker.e.unit.constant_bytes(
-        name, roots.tobytes(), f"align {ALIGNMENT}"
-    )
+    for table, values in block.tables.items():
+        data = values.view(float).astype(table.dtype.numpy).tobytes()
+        pointers[table] = unit.constant_bytes(table.name, data, f"align {ALIGNMENT}")
