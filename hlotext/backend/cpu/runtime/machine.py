@@ -71,8 +71,11 @@ def _prepared(text: str, machine: Any, is_cold: bool = False) -> Any:
 
 
 @contextlib.contextmanager
-def _generating(target: Target) -> Iterator[None]:
-    """LLVM's switches are for the whole process, so they are put back."""
+def _generating(target: Target, optimises: bool = True) -> Iterator[None]:
+    """LLVM's switches are for the whole process, so they are put back.
+
+    Setting them takes half a millisecond, and they bear only on optimised code.
+    """
     switches = []
     if target.has_few_registers:
         # A wide vector interleaves several chains of work, so that they hide each other's latency.
@@ -84,7 +87,7 @@ def _generating(target: Target) -> Iterator[None]:
         # A tenth goes into ordering instructions that the processor orders again by itself.
         switches.append(("disable-post-ra", "true", "false"))
     with ONE_AT_A_TIME, contextlib.ExitStack() as stack:
-        for name, value, default in switches:
+        for name, value, default in switches if optimises else ():
             llvm.set_option("hlotext", f"-{name}={value}")
             stack.callback(llvm.set_option, "hlotext", f"-{name}={default}")
         yield
@@ -103,8 +106,10 @@ def object_code(parts: Sequence[Part], target: Target) -> list[bytes]:
     keys = {part: _key(part, target) for part in parts}
     found = {part: code for part, key in keys.items() if (code := cache.read_entry(key))}
     if missing := [part for part in parts if part not in found]:
+        optimises = any(part.effort is Effort.AT_ONCE for part in missing)
         # Were a thread to collect one of llvmlite's objects, it would wait for this one's lock.
-        with _generating(target), paused_collector() if missing[1:] else contextlib.nullcontext():
+        pause = paused_collector() if missing[1:] else contextlib.nullcontext()
+        with _generating(target, optimises), pause:
             found |= zip(missing, _generated(missing, target), strict=True)
     for part in missing:
         cache.write_entry(keys[part], found[part])

@@ -15,8 +15,9 @@ from hlotext.target import Target
 
 _WINDOW_CYCLES = 10
 """To read a window's index, test it and find the place."""
-_OWNED_ELEMENTS = 8
-"""Every thread reads all the indices, which pays only if its share of a window is this much."""
+_OWNED_ELEMENTS = 32
+"""Every thread reads all the indices, and mispredicts which are its own. That pays only if its
+share of a window is this much."""
 _SCALAR_WINDOW = 7
 """Up to here, single elements are quicker than a masked store, which no later load can forward."""
 _COMPARISON_CYCLES = 4
