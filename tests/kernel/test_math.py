@@ -4,7 +4,9 @@ import math
 
 import numpy as np
 import pytest
-from support import run
+from support import entry, run
+
+import hlotext
 
 FUNCTIONS = {
     "exponential": np.exp,
@@ -80,6 +82,17 @@ def test_power(device, dtype):
 
 
 @pytest.mark.parametrize("device", ["cpu", "x86-64"], indirect=True)
+@pytest.mark.parametrize("bits", [32, 64])
+@pytest.mark.parametrize("exponent", [0.5, -0.5, 1.5, -1.5, -2, 2.5, -2.5, -3, 4, -4])
+def test_small_constant_powers_take_a_few_steps(device, exponent, bits):
+    x = samples(np.dtype(f"float{bits}").type)
+    body = f"""x = f{bits}[{len(x)}] parameter(0)
+        y = power(x, f{bits}[{len(x)}] broadcast(f{bits}[] constant({exponent})))"""
+    assert "power" not in str(hlotext.optimize(entry(body), ["algsimp", "dce"]))
+    # NumPy itself takes a root for one exponent of 0.5, but not for an array of them.
+    assert_close(run(body, device, x), np.power(x.astype(np.longdouble), np.full(len(x), exponent)))
+
+
 def test_whole_powers_are_exact(device):
     cases = [(x, y, x**y) for x in range(-200, 200) for y in range(53) if abs(x) ** y < 2**53]
     cases += [(2, y, 2.0**y) for y in range(-1074, 1024)] + [(x * x, 0.5, x) for x in range(999)]

@@ -15,6 +15,8 @@ rules = RuleSet()
 _SHIFTS = (ops.ShiftLeft, ops.ShiftRightLogical, ops.ShiftRightArithmetic)
 _LARGEST_NORMAL_EXPONENT = {F16: 14, BF16: 126, F32: 126, F64: 1022}
 """Of the powers of two that are normal numbers, and whose reciprocals are too."""
+_STEPPED_POWERS = (0.5, 1.5, 2, 2.5, 3, 4)
+"""Of either sign. They take up to four roundings, which is the bound on the error of `power`."""
 
 
 def _with_constant(root: Instruction) -> tuple[Instruction, int | float] | None:
@@ -129,7 +131,27 @@ def small_power(b: Rewriter, root: Instruction, op: ops.Op) -> Instruction | Non
         return b.multiply(b.multiply(x, x), x)  # A narrow float would lose too much in between.
     if exponent == -1 and root.dtype.is_float:
         return b.divide(b.full_like(root, 1), x)
-    return None  # x^0.5 is not sqrt(x) at -0 and -inf.
+    return None
+
+
+@rules.on(ops.Power)
+def power_by_steps(b: Rewriter, root: Instruction, op: ops.Op) -> Instruction | None:
+    """x^1.5 => sqrt(x) * x and x^-2 => 1 / x / x, and so on"""
+    if not (match := _with_constant(root)) or match[0].dtype is not root.dtype:
+        return None
+    x, exponent = match
+    if not root.dtype.is_float or root.dtype.bits < 32 or abs(exponent) not in _STEPPED_POWERS:
+        return None
+    result = x
+    if exponent % 1:
+        # Unlike a root, a power takes -inf for inf, and -0 for 0.
+        x = b.select(b.compare("EQ", x, -math.inf), b.full_like(x, math.inf), b.plus(x, 0.0))
+        result = b.add(ops.Sqrt(), x)
+    result = result if exponent > 0 else b.divide(b.full_like(x, 1), result)
+    # Each step moves away from 1, so none overflows or underflows unless the result does.
+    for _ in range(math.ceil(abs(exponent)) - 1):
+        result = (b.multiply if exponent > 0 else b.divide)(result, x)
+    return result
 
 
 @rules.on(ops.Select)
