@@ -189,6 +189,12 @@ def top_k(x):
     return lax.top_k(x, 40)
 
 
+@variant("top_two", x=(10000, 64))
+def top_two(x):
+    return lax.top_k(x, 2)
+
+
+@variant("sort_short_rows", x=(8000, 33))
 @variant("sort", x=(500009,))
 def sort(x):
     return jnp.sort(x)
@@ -247,6 +253,7 @@ def conjugate_gradient(w_1, b):
     return jax.scipy.sparse.linalg.cg(lambda v: w_1.T @ (w_1 @ v) + v, b, maxiter=30, tol=0)[0]
 
 
+@variant("spectrum_prime", x=(300, 1009))
 @variant("spectrum", x=(200, 4096))
 def spectrum(x):
     return abs(jnp.fft.rfft(x)) ** 2
@@ -273,6 +280,16 @@ def small_choleskys(x):
 @variant("small_solves", x=(1000, 6, 6), y=(1000, 6, 2))
 def small_solves(x, y):
     return jnp.linalg.solve(x + 8 * jnp.eye(6, dtype=x.dtype), y)
+
+
+@variant("medium_solves", "float64", x=(20, 130, 130), y=(20, 130, 1))
+def medium_solves(x, y):
+    return jnp.linalg.solve(x + 30 * jnp.eye(130), y)
+
+
+@variant("image_filter", x=(500, 501), w_taps=(5, 5))
+def image_filter(x, w_taps):
+    return jax.scipy.signal.convolve2d(x, w_taps, "same")
 
 
 @variant("kalman_filter", "float64", seen=(1000, 3), w_motion=(6, 6), w_sensor=(6, 3))
