@@ -80,6 +80,12 @@ def _exact_fma(a: float, b: float, c: float) -> float:
         return math.inf if exact > 0 else -math.inf
 
 
+def _real_power(x: Array, y: Array) -> Any:
+    """NumPy takes a root for a lone exponent of 0.5, which is not the same at -0 and -inf."""
+    x = np.where((y == 0.5) & ((x == 0) | (x == -np.inf)), abs(x), x)
+    return np.where((y == 0) | (x == 1), 1, np.power(x, y))
+
+
 def _either(on_real: Function, on_complex: Function) -> Function:
     return lambda *args: (on_complex if args[0].dtype.kind == "c" else on_real)(*args)
 
@@ -127,9 +133,7 @@ _IN_DOUBLE: dict[str, Function] = {
     "log-plus-one": _either(np.log1p, complex_math.log1p),
     "log2": _either(np.log2, complex_math.log2),
     "logistic": _either(lambda x: 1 / (1 + np.exp(-x)), complex_math.logistic),
-    "power": _either(
-        lambda x, y: np.where((y == 0) | (x == 1), 1, np.power(x, y)), complex_math.power
-    ),
+    "power": _either(_real_power, complex_math.power),
     "rsqrt": _either(lambda x: 1 / np.sqrt(x), complex_math.rsqrt),
     "sign": _either(lambda x: np.where(x == 0, x, np.sign(x)), complex_math.sign),
     "sine": np.sin,

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from hlotext.ir import ops
+from hlotext.ir import dtypes, ops
 from hlotext.ir.attributes import Padding, WindowDimension
 from hlotext.ir.module import Instruction, Module
 from hlotext.ir.patterns import simple_reducer
@@ -41,6 +41,8 @@ def pad_convolved(b: Rewriter, root: Instruction, op: ops.Convolution) -> Instru
     reads = root.array.size * kernel.dims[at.kernel_input_feature]
     edges = _edges(x, at.input_spatial, op.window, reads)
     if not edges or root.dims[at.output_feature] >= _TILED_FEATURES * groups:
+        return None
+    if x.dtype is dtypes.F8E8M0FNU:  # It has no zero.
         return None
     padded = b.add(ops.Pad(edges), x, b.scalar(0, x.dtype))
     return b.emit(op.replace(window=_unpadded(op.window)), root.shape, padded, kernel)

@@ -81,7 +81,6 @@ def test_power(device, dtype):
     assert_close(power(device, x, y), np.power(x.astype(np.longdouble), y))
 
 
-@pytest.mark.parametrize("device", ["cpu", "x86-64"], indirect=True)
 @pytest.mark.parametrize("bits", [32, 64])
 @pytest.mark.parametrize("exponent", [0.5, -0.5, 1.5, -1.5, -2, 2.5, -2.5, -3, 4, -4])
 def test_small_constant_powers_take_a_few_steps(device, exponent, bits):
@@ -93,6 +92,15 @@ def test_small_constant_powers_take_a_few_steps(device, exponent, bits):
     assert_close(run(body, device, x), np.power(x.astype(np.longdouble), np.full(len(x), exponent)))
 
 
+@pytest.mark.parametrize(("exponent", "wanted"), [(0.5, 0.0), (-0.5, np.inf), (-2.5, np.inf)])
+def test_a_half_power_of_a_product_that_is_minus_zero(device, exponent, wanted):
+    body = f"""a = f32[] parameter(0)  b = f32[] parameter(1)
+        y = power(multiply(a, b), f32[] constant({exponent}))"""
+    got = run(body, device, np.float32(1e-30), np.float32(-1e-30))
+    assert got == wanted and not np.signbit(got)
+
+
+@pytest.mark.parametrize("device", ["cpu", "x86-64"], indirect=True)
 def test_whole_powers_are_exact(device):
     cases = [(x, y, x**y) for x in range(-200, 200) for y in range(53) if abs(x) ** y < 2**53]
     cases += [(2, y, 2.0**y) for y in range(-1074, 1024)] + [(x * x, 0.5, x) for x in range(999)]

@@ -87,6 +87,17 @@ def test_what_is_left_as_written(body):
     assert not is_padded(body)
 
 
+@pytest.mark.parametrize(
+    ("features", "window"),
+    [(1, "size=3x5 pad=1_1x2_2"), (1, "size=3x5 lhs_dilate=2x2"), (32, "size=3x5 pad=1_1x2_2")],
+)
+def test_a_type_without_a_zero_is_still_padded_with_zeros(features, window):
+    body = filtered(f"1,{features},20,90", f"{features},{features},3,5", window)
+    module = entry(body.replace("f32", "f8e8m0fnu"))
+    args = [np.ones(x.dims, x.dtype.numpy) for _, x in hlotext.Signature.of(module).parameters]
+    assert_same(*(hlotext.compile(module, device)(*args) for device in ("cpu", "interpreter")))
+
+
 def test_threads_share_the_results_of_a_long_filter_and_not_its_taps():
     body = filtered("1,1,1,20000", "1,1,1,301", "size=1x301")
     assert "partial" not in stage_text(entry(body), "cpu", "schedule", Options(threads=2))

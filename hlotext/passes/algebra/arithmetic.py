@@ -145,7 +145,8 @@ def power_by_steps(b: Rewriter, root: Instruction, op: ops.Op) -> Instruction | 
     result = x
     if exponent % 1:
         # Unlike a root, a power takes -inf for inf, and -0 for 0.
-        x = b.select(b.compare("EQ", x, -math.inf), b.full_like(x, math.inf), b.plus(x, 0.0))
+        is_signless = b.either(b.compare("EQ", x, -math.inf), b.compare("EQ", x, 0))
+        x = b.select(is_signless, b.add(ops.Abs(), x), x)
         result = b.add(ops.Sqrt(), x)
     result = result if exponent > 0 else b.divide(b.full_like(x, 1), result)
     # Each step moves away from 1, so none overflows or underflows unless the result does.

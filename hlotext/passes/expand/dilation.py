@@ -22,6 +22,15 @@ rules = RuleSet()
 
 
 @rules.on(ops.Convolution)
+def with_zeros(b: Rewriter, root: Instruction, op: ops.Convolution) -> Instruction | None:
+    """convolution(x) => convolution(convert(x)), if x's type has no zero for holes and padding"""
+    x, kernel = root.operands
+    if x.dtype is not dtypes.F8E8M0FNU:
+        return None
+    return b.emit(op, root.shape, b.convert(x, dtypes.F32), kernel)
+
+
+@rules.on(ops.Convolution)
 def by_phases(b: Rewriter, root: Instruction, op: ops.Convolution) -> Instruction | None:
     """convolution with lhs_dilate=d => a convolution with d times the features, interleaved
 
