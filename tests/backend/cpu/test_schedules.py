@@ -36,6 +36,20 @@ def test_every_kind_of_schedule_has_a_golden_file():
     assert {type(phase) for x in schedules for phase in x.phases} == set(typing.get_args(Phase))
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "x = f32[4096,1024] parameter(0)  y = tanh(x)",
+        "x = f32[1024,1024] parameter(0)  y = dot(x, x), lhs_contracting_dims={1}, "
+        "rhs_contracting_dims={0}",
+        *(reduce("f32[4096,4096]", axes) for axes in ("0", "1", "0,1")),
+    ],
+)
+def test_large_work_is_cut_for_many_cores(body):
+    (schedule,) = compilation_of(entry(body), "cpu", Options(threads=64)).schedules.values()
+    assert schedule.phases[0].tasks.threads == 64
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_kernels_are_valid(name):
     for kernel in compilation_of(entry(CASES[name]), "cpu", Options()).schedules:
