@@ -111,7 +111,7 @@ def test_the_edges_of_a_stencil(low, high):
     assert_agrees_with_interpreter(module, "x86-64-v3")
 
 
-@pytest.mark.parametrize("name", ["cpu", "x86-64"])
+@pytest.mark.parametrize("name", ["cpu", "x86-64-v4", "x86-64"])
 def test_every_bf16_rounds_its_neighbourhood_to_even(name):
     require_device(name)
     lows = np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from hlotext.backend.cpu.emit import llvm
 from hlotext.backend.cpu.emit.llvm import Function, Unit, Value, constant, scalar_type
@@ -164,6 +164,8 @@ class Operations:
     def _round_bf16(self, bits: Value) -> Value:
         """Half a step is added. A tie leaves the low half zero, and then loses its odd bit too."""
         f = self.f
+        if bits.width in (16, 32, 64) and "avx512vnni" in self.target.features:
+            return f.binary("and", self._plus_half_step(bits), -0x10000)
         up = f.binary("add", bits, 0x8000)
         if not bits.is_vector or self.target.vector_bytes == 64 or not self.target.is_x86:
             is_even = f.compare("eq", f.binary("and", bits, 0x10000), 0)
@@ -174,6 +176,15 @@ class Operations:
         ties = f.reinterpret(f.cast("sext", f.compare("eq", halves, 0), "i16"), bits.type)
         return f.binary("and", up, f.binary("sub", -0x10000, ties))
 
+    def _plus_half_step(self, bits: Value) -> Value:
+        """Adds 0x7FFF and the odd bit. VNNI adds both halves of a lane in one instruction."""
+        f, type_ = self.f, llvm.vector_type(32, "i16")
+        halves = f.binary("or", f.binary("and", bits, 0x10000), 0x7FFF)
+        name, ones = "llvm.x86.avx512.vpdpwssd.512", constant(1, type_)
+        pieces = self._pieces([bits, halves], 16)
+        sums = [f.call(x.type, name, x, f.reinterpret(pair, type_), ones) for x, pair in pieces]
+        return f.concatenate(sums)
+
     def _half(self, op: str, x: Value) -> Value:
         if op == "from_half":
             return self.f.cast("fpext", self.f.cast("bitcast", x, "half"), "float")
@@ -182,11 +193,14 @@ class Operations:
     def _native_scale(self, args: Sequence[Value], dtype: DType) -> Value:
         f, lanes = self.f, 64 // dtype.nbytes
         name = f"llvm.x86.avx512.mask.scalef.{'ps' if dtype is F32 else 'pd'}.512"
-        parts = []
-        for start in range(0, args[0].width, lanes):
-            x, n = (f.shuffle(arg, None, range(start, start + lanes)) for arg in args)
-            parts.append(f.call(x.type, name, x, n, x, f"i{lanes} -1", "i32 4"))
+        pieces = self._pieces(args, lanes)
+        parts = [f.call(x.type, name, x, n, x, f"i{lanes} -1", "i32 4") for x, n in pieces]
         return f.concatenate(parts)
+
+    def _pieces(self, args: Sequence[Value], lanes: int) -> Iterator[list[Value]]:
+        """A register of each at a time, since LLVM does not split a processor's own intrinsics."""
+        for start in range(0, args[0].width, lanes):
+            yield [self.f.shuffle(arg, None, range(start, start + lanes)) for arg in args]
 
     def _expand(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
         variables, nodes = _expansion(op, dtype, len(args))
