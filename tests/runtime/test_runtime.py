@@ -211,12 +211,13 @@ class MallocInfo(ctypes.Structure):
 def test_compiles_leave_no_memory_behind():
     info, module, used = ctypes.CDLL(None).mallinfo2, entry(NEGATE), []
     info.restype = MallocInfo
-    for _ in range(2):
+    for _ in range(4):
         for _ in range(128):
             hlotext.compile(module)
         gc.collect()
         used.append(info().used[0])
-    assert used[1] - used[0] < 128 * 2000
+    # A leak shows in every round. One of Python's own tables may grow by megabytes in any one.
+    assert np.median(np.diff(used)) < 128 * 2000
 
 
 @pytest.mark.parametrize("threads", [0, 257, 1.5])
