@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -29,6 +30,10 @@ _OPERATIONS = {
     **{"add": "SUM", "multiply": "PROD", "maximum": "MAX", "minimum": "MIN"},
     **{"and": "BAND", "or": "BOR", "xor": "BXOR"},
 }
+
+_SECONDS_TO_FORWARD = 0.5
+"""A launcher drops the output that it has not forwarded when an abort arrives, and never says
+when it is through. This is many time slices of a busy machine, and little to a job that failed."""
 
 
 def import_mpi() -> Any:
@@ -71,6 +76,7 @@ def ending_all_on_error(communicator: Any) -> Iterator[None]:
     except BaseException as error:
         text = str(error) or type(error).__name__
         print(f"hlotext: rank {communicator.rank} failed: {text}", file=sys.stderr, flush=True)
+        time.sleep(_SECONDS_TO_FORWARD)
         communicator.Abort(1)
         os._exit(1)  # MPICH's abort returns before its launcher has ended this process.
 
